@@ -1,0 +1,1 @@
+//! What only an operator's commands ask of the broker.

@@ -1,0 +1,194 @@
+//! Connections: opened on a runtime of their own, closed when dropped, never recovered in place.
+
+use std::{
+    sync::{Arc, LazyLock},
+    time::Duration,
+};
+
+use amq_protocol::{
+    tcp::{AMQPUriTcpExt, AsyncTcpStream},
+    uri::AMQPUri,
+};
+use async_rs::{Runtime, Tokio, util::RuntimeParts};
+use lapin::ConnectionProperties;
+use tokio::{runtime::Handle, time::timeout};
+
+use super::{
+    Broker, Channel, Error, Result,
+    socket::{ScreenedReactor, Socket, Valve},
+};
+use crate::protocol::limits;
+
+const DIAL_FOR: Duration = Duration::from_secs(5);
+const CLOSE_FOR: Duration = Duration::from_secs(1);
+
+/// The runtime of all connections. Heartbeats run here, so that a handler which blocks the
+/// program's own runtime is not taken for dead.
+pub(crate) fn runtime() -> Result<&'static Handle> {
+    static RUNTIME: LazyLock<std::io::Result<tokio::runtime::Runtime>> = LazyLock::new(|| {
+        let mut builder = tokio::runtime::Builder::new_multi_thread();
+        builder.worker_threads(1).thread_name("warrener-io").enable_all().build()
+    });
+    let failed = |error| Error::Invalid(format!("cannot start a thread for connections: {error}"));
+    RUNTIME.as_ref().map(|runtime| runtime.handle()).map_err(failed)
+}
+
+/// What a connection takes in.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Intake {
+    /// A longer body is dropped unread, and its delivery is marked [`Flaw::TooLarge`](super::Flaw).
+    pub max_body_bytes: u64,
+    /// Past this many bytes of deliveries that nobody has taken, the socket is not read. That
+    /// stalls the whole connection, so it suits only one that does nothing but consume.
+    pub max_buffered_bytes: u64,
+}
+
+impl Intake {
+    /// Buffers whatever the consumers' prefetch lets in.
+    pub const BY_PREFETCH: Intake =
+        Intake { max_body_bytes: 2 * limits::BODY_BYTES as u64, max_buffered_bytes: u64::MAX };
+}
+
+pub(crate) struct Connection {
+    inner: Arc<lapin::Connection>,
+    valve: Arc<Valve>,
+}
+
+impl Broker {
+    /// Connects to the first node that answers. `name` is what the management UI shows.
+    pub async fn connect(&self, name: &str, intake: Intake) -> Result<Connection> {
+        let mut cause = String::new();
+        for node in &self.nodes {
+            let dial = dial(self.clone(), node.clone(), name.to_owned(), intake);
+            match runtime()?.spawn(dial).await {
+                Ok(Ok(connection)) => return Ok(connection),
+                Ok(Err(Error::Lost(text))) => cause = text,
+                Ok(Err(refusal)) => return Err(refusal),
+                Err(error) => cause = error.to_string(),
+            }
+        }
+        Err(Error::Unreachable { nodes: self.to_string(), cause })
+    }
+}
+
+async fn dial(broker: Broker, node: AMQPUri, name: String, intake: Intake) -> Result<Connection> {
+    let tokio = Tokio::current();
+    let parts = Runtime::new(RuntimeParts::new(tokio.clone(), ScreenedReactor(tokio.clone())));
+    let properties = ConnectionProperties::default()
+        .with_connection_name(name.into())
+        .with_client_property("product".into(), "Warrener".into())
+        .with_client_property("version".into(), env!("CARGO_PKG_VERSION").into());
+    let valve = Valve::new(intake);
+    let socket_valve = valve.clone();
+    let open = async move |node: AMQPUri, _| {
+        let (tls, runtime) = (broker.tls.config(), Runtime::new(tokio.clone()));
+        let transport = node.connect_with_config_async(tls.as_ref(), &runtime).await?;
+        Ok(AsyncTcpStream::Plain(Socket::new(transport, intake, socket_valve.clone())))
+    };
+    match timeout(DIAL_FOR, lapin::Connection::connector(node, parts, open, properties)).await {
+        Ok(inner) => Ok(Connection { inner: Arc::new(inner?), valve }),
+        Err(_) => {
+            valve.sever();
+            Err(Error::Lost(format!("no answer within {DIAL_FOR:?}")))
+        }
+    }
+}
+
+impl Connection {
+    pub async fn channel(&self) -> Result<Channel> {
+        Channel::open(&self.inner, self.valve.clone()).await
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.inner.status().connected()
+    }
+
+    /// Whether a memory or disk alarm has stopped its publishes.
+    pub fn is_blocked(&self) -> bool {
+        self.inner.status().blocked()
+    }
+
+    /// Says goodbye, and waits briefly for the broker's. Dropping does the same without waiting.
+    pub async fn close(&self) {
+        goodbye(&self.inner, &self.valve).await;
+    }
+}
+
+async fn goodbye(connection: &lapin::Connection, valve: &Valve) {
+    let status = connection.status();
+    if status.connected() && !status.blocked() {
+        let _ = timeout(CLOSE_FOR, connection.close(200, "goodbye".into())).await;
+    }
+    if !status.closed() {
+        valve.sever();
+    }
+}
+
+/// lapin would keep the connection for as long as any of its channels lives.
+impl Drop for Connection {
+    fn drop(&mut self) {
+        let (inner, valve) = (self.inner.clone(), self.valve.clone());
+        if let Ok(runtime) = runtime() {
+            runtime.spawn(async move { goodbye(&inner, &valve).await });
+        }
+    }
+}
+
+/// A connection that is opened when first needed, and again after it has failed. It suits work
+/// that has no state on the broker to lose.
+pub(crate) struct Link {
+    broker: Broker,
+    name: String,
+    connection: tokio::sync::Mutex<Option<Arc<Connection>>>,
+}
+
+impl Link {
+    pub fn new(broker: Broker, name: String) -> Link {
+        Link { broker, name, connection: tokio::sync::Mutex::new(None) }
+    }
+
+    pub async fn connection(&self) -> Result<Arc<Connection>> {
+        let mut slot = self.connection.lock().await;
+        match &*slot {
+            Some(connection) if connection.is_open() => Ok(connection.clone()),
+            _ => {
+                let connection = self.broker.connect(&self.name, Intake::BY_PREFETCH).await?;
+                Ok(slot.insert(Arc::new(connection)).clone())
+            }
+        }
+    }
+
+    pub async fn channel(&self) -> Result<Channel> {
+        self.connection().await?.channel().await
+    }
+
+    pub async fn close(&self) {
+        if let Some(connection) = self.connection.try_lock().ok().and_then(|mut slot| slot.take()) {
+            connection.close().await;
+        }
+    }
+}
+
+/// Pauses between tries: short at first, and spread so that a fleet does not return in step.
+#[derive(Default)]
+pub(crate) struct Retry {
+    failures: u32,
+}
+
+impl Retry {
+    pub async fn pause(&mut self) {
+        let millis = (25_u64 << self.failures.min(7)).min(2_000);
+        self.failures = self.failures.saturating_add(1);
+        tokio::time::sleep(Duration::from_millis(fastrand::u64(millis / 2..=millis))).await;
+    }
+
+    /// Whether nothing has failed since the last success, so that an outage is logged once.
+    pub fn is_first(&self) -> bool {
+        self.failures == 0
+    }
+}
+
+/// This process as the management UI shows it: `host:pid`.
+pub(crate) fn process_name() -> String {
+    format!("{}:{}", gethostname::gethostname().to_string_lossy(), std::process::id())
+}

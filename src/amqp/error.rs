@@ -1,0 +1,39 @@
+//! What can go wrong between here and the broker.
+
+use amq_protocol::protocol::{AMQPErrorKind, AMQPSoftError};
+use lapin::ErrorKind;
+
+/// No variant ever holds a URL, so none can show a password.
+#[derive(Clone, Debug, thiserror::Error)]
+pub(crate) enum Error {
+    #[error("cannot reach RabbitMQ at {nodes}: {cause}; check that it runs, and the AMQP URL")]
+    Unreachable { nodes: String, cause: String },
+    /// The login, or the right to a resource.
+    #[error("RabbitMQ refused: {0}; check the user, its password and its permissions")]
+    Refused(String),
+    #[error("RabbitMQ says: {0}")]
+    NotFound(String),
+    /// It exists with other arguments.
+    #[error("RabbitMQ says: {0}")]
+    Differs(String),
+    #[error("the connection to RabbitMQ failed: {0}")]
+    Lost(String),
+    #[error("{0}")]
+    Invalid(String),
+}
+
+impl From<lapin::Error> for Error {
+    fn from(error: lapin::Error) -> Error {
+        let ErrorKind::ProtocolError(refusal) = error.kind() else {
+            return Error::Lost(error.to_string());
+        };
+        let text = refusal.get_message().to_string();
+        match refusal.kind() {
+            AMQPErrorKind::Soft(AMQPSoftError::ACCESSREFUSED) => Error::Refused(text),
+            AMQPErrorKind::Soft(AMQPSoftError::NOTFOUND) => Error::NotFound(text),
+            AMQPErrorKind::Soft(AMQPSoftError::PRECONDITIONFAILED) => Error::Differs(text),
+            _ if text.starts_with("NOT_ALLOWED") => Error::Refused(text),
+            _ => Error::Lost(text),
+        }
+    }
+}

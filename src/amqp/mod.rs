@@ -1,0 +1,19 @@
+//! Everything that speaks AMQP. No other room names lapin.
+
+pub(crate) mod admin;
+mod broker;
+mod channel;
+mod connection;
+mod error;
+mod message;
+mod screen;
+mod socket;
+pub(crate) mod topology;
+
+pub(crate) use broker::{Broker, Tls};
+pub(crate) use channel::{Channel, Consume, Consumer, Fate, Offset};
+pub(crate) use connection::{Connection, Intake, Link, Retry, process_name, runtime};
+pub(crate) use error::Error;
+pub(crate) use message::{Delivery, Flaw, Message};
+
+pub(crate) type Result<T> = std::result::Result<T, Error>;

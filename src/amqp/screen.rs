@@ -1,0 +1,99 @@
+//! Screens the broker's frames before lapin parses them.
+//!
+//! One message with properties that are not UTF-8 makes lapin drop the whole connection, again at
+//! every reconnect, with no delivery tag to reject. And lapin buffers any body, whatever its size.
+//! Here such a message is replaced by an empty one that names its flaw. The broker still has the
+//! original, so rejecting the stand-in dead-letters the real thing.
+
+use std::collections::HashSet;
+
+use amq_protocol::{
+    frame::{AMQPContentHeader, AMQPFrame, WriteContext, gen_frame, parse_frame},
+    protocol::{BasicProperties, constants},
+    types::{AMQPValue, FieldTable},
+};
+
+use super::Flaw;
+
+/// A frame's type, channel and size.
+const PREAMBLE_BYTES: usize = 7;
+/// Above any honest properties, and below the smallest frame limit that RabbitMQ suggests.
+const MAX_HEADER_BYTES: usize = 100_000;
+const BASIC_CLASS: u16 = 60;
+const BASIC_DELIVER: [u8; 4] = [0, 60, 0, 60];
+
+pub(super) struct Screen {
+    max_body_bytes: u64,
+    /// Channels whose current message is being dropped.
+    dropping: HashSet<u16>,
+}
+
+impl Screen {
+    pub fn new(max_body_bytes: u64) -> Screen {
+        Screen { max_body_bytes, dropping: HashSet::new() }
+    }
+
+    /// The length of the first frame in `bytes`, once its preamble is there.
+    pub fn frame_len(bytes: &[u8]) -> Option<usize> {
+        let size = u32::from_be_bytes(*bytes.get(3..)?.first_chunk()?);
+        Some(PREAMBLE_BYTES + size as usize + 1)
+    }
+
+    pub fn begins_content(frame: &[u8]) -> bool {
+        frame.first() == Some(&constants::FRAME_HEADER)
+    }
+
+    /// Appends what lapin should see of one whole frame. Returns the size of the body that it
+    /// announces, if any.
+    pub fn pass(&mut self, frame: &[u8], out: &mut Vec<u8>) -> u64 {
+        let channel = u16::from_be_bytes([frame[1], frame[2]]);
+        match frame[0] {
+            constants::FRAME_HEADER => return self.pass_header(channel, frame, out),
+            constants::FRAME_BODY if self.dropping.contains(&channel) => {}
+            _ => {
+                let payload = out.len() + PREAMBLE_BYTES;
+                out.extend_from_slice(frame);
+                mend_routing_key(&mut out[payload..]);
+            }
+        }
+        0
+    }
+
+    fn pass_header(&mut self, channel: u16, frame: &[u8], out: &mut Vec<u8>) -> u64 {
+        let parsed = (frame.len() <= MAX_HEADER_BYTES).then(|| parse_frame(frame));
+        let (properties, flaw) = match parsed {
+            Some(Ok((_, AMQPFrame::Header(_, header))))
+                if header.body_size > self.max_body_bytes =>
+            {
+                (header.properties, Flaw::TooLarge)
+            }
+            Some(Ok((_, AMQPFrame::Header(_, header)))) => {
+                self.dropping.remove(&channel);
+                out.extend_from_slice(frame);
+                return header.body_size;
+            }
+            _ => (BasicProperties::default(), Flaw::Unreadable),
+        };
+        self.dropping.insert(channel);
+        let mut headers = FieldTable::default();
+        headers.insert(Flaw::HEADER.into(), AMQPValue::Boolean(flaw == Flaw::TooLarge));
+        let properties = properties.with_headers(headers);
+        let header = AMQPContentHeader { class_id: BASIC_CLASS, body_size: 0, properties };
+        let stand_in = AMQPFrame::Header(channel, header);
+        if let Ok(written) = gen_frame(&stand_in)(WriteContext::from(Vec::new())) {
+            out.extend(written.write);
+        }
+        0
+    }
+}
+
+/// A `CC` header can route a message here under any routing key, UTF-8 or not.
+fn mend_routing_key(method: &mut [u8]) -> Option<()> {
+    let after_text = |at: usize| Some(at + 1 + usize::from(*method.get(at)?));
+    let consumer_tag = method.starts_with(&BASIC_DELIVER).then_some(BASIC_DELIVER.len())?;
+    let exchange = after_text(consumer_tag)? + size_of::<u64>() + 1;
+    let key = after_text(exchange)?;
+    let end = after_text(key)?;
+    let key = method.get_mut(key + 1..end)?;
+    str::from_utf8(key).is_err().then(|| key.fill(b'?'))
+}

@@ -1,0 +1,205 @@
+//! The socket that lapin is given: screened, with a bound on what it buffers, and severable.
+
+use std::{
+    io::{self, Read, Write},
+    net::SocketAddr,
+    pin::Pin,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU64, Ordering::SeqCst},
+    },
+    task::{Context, Poll, ready},
+    time::{Duration, Instant},
+};
+
+use amq_protocol::tcp::AsyncTcpStream;
+use async_rs::{Tokio, traits::Reactor};
+use futures_io::{AsyncRead, AsyncWrite};
+use futures_util::{Stream, task::AtomicWaker};
+
+use super::{Intake, screen::Screen};
+
+const READ_BYTES: usize = 64 * 1024;
+/// Far above any frame that a broker sends. A longer one means that this is not AMQP.
+const MAX_FRAME_BYTES: usize = 16 << 20;
+
+type Transport = AsyncTcpStream<<Tokio as Reactor>::TcpStream>;
+
+pub(super) struct Socket {
+    transport: Transport,
+    screen: Screen,
+    valve: Arc<Valve>,
+    /// Read from the transport, up to `filled`, and not yet screened.
+    incoming: Vec<u8>,
+    filled: usize,
+    /// Screened, and given to lapin up to `given`.
+    screened: Vec<u8>,
+    given: usize,
+}
+
+/// The other end's control over a socket.
+pub(super) struct Valve {
+    /// Bodies that lapin has been given and no consumer has taken.
+    buffered_bytes: AtomicU64,
+    max_buffered_bytes: u64,
+    severed: AtomicBool,
+    reader: AtomicWaker,
+}
+
+impl Valve {
+    pub fn new(intake: Intake) -> Arc<Valve> {
+        Arc::new(Valve {
+            buffered_bytes: AtomicU64::new(0),
+            max_buffered_bytes: intake.max_buffered_bytes,
+            severed: AtomicBool::new(false),
+            reader: AtomicWaker::new(),
+        })
+    }
+
+    pub fn taken(&self, bytes: usize) {
+        if self.buffered_bytes.fetch_sub(bytes as u64, SeqCst) > self.max_buffered_bytes {
+            self.reader.wake();
+        }
+    }
+
+    /// Ends the connection with no goodbye, which a blocked or frozen broker would never answer.
+    pub fn sever(&self) {
+        self.severed.store(true, SeqCst);
+        self.reader.wake();
+    }
+
+    fn is_full(&self) -> bool {
+        self.buffered_bytes.load(SeqCst) > self.max_buffered_bytes
+    }
+}
+
+impl Socket {
+    pub fn new(transport: Transport, intake: Intake, valve: Arc<Valve>) -> Socket {
+        Socket {
+            transport,
+            screen: Screen::new(intake.max_body_bytes),
+            valve,
+            incoming: vec![0; READ_BYTES],
+            filled: 0,
+            screened: Vec::new(),
+            given: 0,
+        }
+    }
+
+    /// Screens the whole frames that have arrived. Returns false if the valve held one back.
+    fn screen_frames(&mut self) -> io::Result<bool> {
+        let (mut at, mut open) = (0, true);
+        while let Some(len) = Screen::frame_len(&self.incoming[at..self.filled]) {
+            if len > MAX_FRAME_BYTES {
+                return Err(io::Error::other("the other end does not speak AMQP 0-9-1"));
+            }
+            let Some(frame) = self.incoming[..self.filled].get(at..at + len) else {
+                self.incoming.resize(self.incoming.len().max(len), 0);
+                break;
+            };
+            // Only between messages: a consumer cannot take half of one.
+            if Screen::begins_content(frame) && self.valve.is_full() {
+                open = false;
+                break;
+            }
+            let announced = self.screen.pass(frame, &mut self.screened);
+            self.valve.buffered_bytes.fetch_add(announced, SeqCst);
+            at += len;
+        }
+        if at > 0 {
+            self.incoming.copy_within(at..self.filled, 0);
+            self.filled -= at;
+        }
+        Ok(open)
+    }
+}
+
+impl AsyncRead for Socket {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        to: &mut [u8],
+    ) -> Poll<io::Result<usize>> {
+        let this = self.get_mut();
+        this.valve.reader.register(cx.waker());
+        if this.valve.severed.load(SeqCst) {
+            return Poll::Ready(Err(io::ErrorKind::ConnectionAborted.into()));
+        }
+        while this.given == this.screened.len() {
+            this.screened.clear();
+            this.given = 0;
+            let open = this.screen_frames()?;
+            if !this.screened.is_empty() {
+                break;
+            } else if !open {
+                return Poll::Pending;
+            }
+            let space = &mut this.incoming[this.filled..];
+            match ready!(Pin::new(&mut this.transport).poll_read(cx, space))? {
+                0 => return Poll::Ready(Ok(0)),
+                read => this.filled += read,
+            }
+        }
+        let read = Read::read(&mut &this.screened[this.given..], to)?;
+        this.given += read;
+        Poll::Ready(Ok(read))
+    }
+}
+
+impl AsyncWrite for Socket {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.transport).poll_write(cx, bytes)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        slices: &[io::IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.transport).poll_write_vectored(cx, slices)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.transport).poll_flush(cx)
+    }
+
+    fn poll_close(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.transport).poll_close(cx)
+    }
+}
+
+/// lapin takes its socket's type from its reactor, so this is Tokio's timers and our type.
+/// It never dials: the connection hands lapin a socket that is already open.
+#[derive(Clone, Debug)]
+pub(super) struct ScreenedReactor(pub Tokio);
+
+impl Reactor for ScreenedReactor {
+    type TcpStream = Socket;
+    type Sleep = <Tokio as Reactor>::Sleep;
+
+    fn register<H: Read + Write + Send + 'static>(
+        &self,
+        _: H,
+    ) -> io::Result<impl AsyncRead + AsyncWrite + Send + Unpin + 'static> {
+        Err::<Socket, _>(io::ErrorKind::Unsupported.into())
+    }
+
+    fn sleep(&self, duration: Duration) -> Self::Sleep {
+        self.0.sleep(duration)
+    }
+
+    fn interval(&self, duration: Duration) -> impl Stream<Item = Instant> + Send + 'static {
+        self.0.interval(duration)
+    }
+
+    fn tcp_connect_addr(
+        &self,
+        _: SocketAddr,
+    ) -> impl Future<Output = io::Result<Socket>> + Send + 'static {
+        std::future::ready(Err(io::ErrorKind::Unsupported.into()))
+    }
+}

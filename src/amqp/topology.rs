@@ -1,0 +1,151 @@
+//! A namespace's exchanges and queues. `rabbitmq-definitions.json` says the same.
+
+use amq_protocol::types::{AMQPValue, FieldTable};
+use lapin::{ExchangeKind, options::*};
+
+use super::{Channel, Connection, Error, Result, channel::reply, message::short};
+use crate::protocol::Namespace;
+
+/// RabbitMQ 4 drops a message after 20 redeliveries, and "unlimited" drops it at once on 3.10.
+const DELIVERY_LIMIT: i64 = 1_000_000_000;
+const INBOX_BYTES: i64 = 1 << 30;
+const REJECTED_MESSAGES: i64 = 10_000;
+const REJECTED_BYTES: i64 = 256 << 20;
+
+/// A durable queue, by its arguments.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Queue {
+    pub name: String,
+    pub arguments: Vec<(&'static str, Argument)>,
+}
+
+#[derive(Clone, Debug, PartialEq, serde::Serialize)]
+#[serde(untagged)]
+pub(crate) enum Argument {
+    Text(String),
+    Number(i64),
+    Flag(bool),
+}
+
+use Argument::{Flag, Number, Text};
+
+impl Queue {
+    pub fn inbox(namespace: &Namespace) -> Queue {
+        let mut queue = Queue::dead_lettering(namespace, namespace.inbox());
+        queue.arguments.extend([
+            ("x-single-active-consumer", Flag(true)),
+            ("x-max-length-bytes", Number(INBOX_BYTES)),
+            ("x-overflow", Text("reject-publish".into())),
+        ]);
+        queue
+    }
+
+    pub fn work(namespace: &Namespace, worker: &str) -> Queue {
+        Queue::dead_lettering(namespace, namespace.work_queue(worker))
+    }
+
+    pub fn rejected(namespace: &Namespace) -> Queue {
+        let arguments = vec![
+            ("x-queue-type", Text("quorum".into())),
+            ("x-max-length", Number(REJECTED_MESSAGES)),
+            ("x-max-length-bytes", Number(REJECTED_BYTES)),
+        ];
+        Queue { name: namespace.rejected(), arguments }
+    }
+
+    /// Retention drops whole segments, so they are a small part of the whole.
+    pub fn journal(namespace: &Namespace, retained_bytes: u64) -> Queue {
+        let bytes = i64::try_from(retained_bytes).unwrap_or(i64::MAX);
+        let arguments = vec![
+            ("x-queue-type", Text("stream".into())),
+            ("x-max-length-bytes", Number(bytes)),
+            ("x-stream-max-segment-size-bytes", Number((bytes / 32).min(256 << 20))),
+        ];
+        Queue { name: namespace.journal(), arguments }
+    }
+
+    fn dead_lettering(namespace: &Namespace, name: String) -> Queue {
+        let arguments = vec![
+            ("x-queue-type", Text("quorum".into())),
+            ("x-delivery-limit", Number(DELIVERY_LIMIT)),
+            ("x-dead-letter-exchange", Text(String::new())),
+            ("x-dead-letter-routing-key", Text(namespace.rejected())),
+        ];
+        Queue { name, arguments }
+    }
+}
+
+/// Declares all but the journal and the work queues. Whatever exists already is left as it is.
+pub(crate) async fn declare(connection: &Connection, namespace: &Namespace) -> Result<()> {
+    ensure(connection, &Queue::rejected(namespace)).await?;
+    ensure(connection, &Queue::inbox(namespace)).await?;
+    let channel = connection.channel().await?;
+    channel.declare_exchange(&namespace.events(), ExchangeKind::Topic).await?;
+    for exchange in [namespace.exchange(), &namespace.admin()] {
+        channel.declare_exchange(exchange, ExchangeKind::Direct).await?;
+        channel.bind(&namespace.inbox(), exchange, Namespace::RPC).await?;
+    }
+    Ok(())
+}
+
+/// Declares a queue, unless it exists with other arguments: those are the operator's choice.
+pub(crate) async fn ensure(connection: &Connection, queue: &Queue) -> Result<()> {
+    match connection.channel().await?.declare(queue).await {
+        Err(Error::Differs(_)) => Ok(()),
+        declared => declared,
+    }
+}
+
+impl Channel {
+    /// An error closes the channel, as with all of these.
+    pub async fn declare(&self, queue: &Queue) -> Result<()> {
+        let options = QueueDeclareOptions { durable: true, ..Default::default() };
+        self.declare_with(&queue.name, options, &queue.arguments).await.map(drop)
+    }
+
+    /// A queue that dies with this connection, and drops its oldest messages past `max_bytes`.
+    pub async fn declare_exclusive(&self, name: &str, max_bytes: u32) -> Result<()> {
+        let options = QueueDeclareOptions { exclusive: true, ..Default::default() };
+        let arguments = [
+            ("x-queue-type", Text("classic".into())),
+            ("x-max-length-bytes", Number(max_bytes.into())),
+        ];
+        self.declare_with(name, options, &arguments).await.map(drop)
+    }
+
+    /// How many messages are ready in a queue, and how many consumers it has.
+    pub async fn measure(&self, queue: &str) -> Result<(u32, u32)> {
+        let options = QueueDeclareOptions { passive: true, ..Default::default() };
+        let queue = self.declare_with(queue, options, &[]).await?;
+        Ok((queue.message_count(), queue.consumer_count()))
+    }
+
+    pub async fn bind(&self, queue: &str, exchange: &str, routing_key: &str) -> Result<()> {
+        let (queue, exchange, key) = (short(queue)?, short(exchange)?, short(routing_key)?);
+        let options = QueueBindOptions::default();
+        reply(self.inner.queue_bind(queue, exchange, key, options, FieldTable::default())).await
+    }
+
+    async fn declare_exchange(&self, name: &str, kind: ExchangeKind) -> Result<()> {
+        let options = ExchangeDeclareOptions { durable: true, ..Default::default() };
+        reply(self.inner.exchange_declare(short(name)?, kind, options, FieldTable::default())).await
+    }
+
+    async fn declare_with(
+        &self,
+        name: &str,
+        options: QueueDeclareOptions,
+        arguments: &[(&'static str, Argument)],
+    ) -> Result<lapin::Queue> {
+        let mut table = FieldTable::default();
+        for (name, argument) in arguments {
+            let value = match argument {
+                Text(text) => AMQPValue::LongString(text.as_str().into()),
+                Number(number) => AMQPValue::LongLongInt(*number),
+                Flag(flag) => AMQPValue::Boolean(*flag),
+            };
+            table.insert((*name).into(), value);
+        }
+        reply(self.inner.queue_declare(short(name)?, options, table)).await
+    }
+}

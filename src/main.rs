@@ -1,0 +1,5 @@
+//! The `warrener` command.
+
+fn main() -> std::process::ExitCode {
+    warrener::command_line()
+}

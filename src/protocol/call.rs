@@ -1,0 +1,150 @@
+//! Every call, declared once for reading and for writing.
+
+use serde::{Serialize, Serializer, ser::SerializeMap};
+
+use super::{
+    Json, Refusal, Setting, Span, Token, clip,
+    fields::{Field, Fields, Text},
+};
+
+/// A call and its `call_id`: one JSON object.
+pub(crate) struct Named<'a> {
+    pub call: &'a Call,
+    pub call_id: Option<&'a str>,
+}
+
+/// The field's name on the wire, where `for` is no keyword.
+fn wire(field: &'static str) -> &'static str {
+    field.strip_prefix("r#").unwrap_or(field)
+}
+
+macro_rules! calls {
+    ($($op:literal => $Call:ident { $($field:ident: $type:ty),* })*) => {
+        /// A call whose shape is right. Its jobs are still text: see [`Job::parse`](super::Job::parse).
+        #[derive(Clone, Debug, PartialEq)]
+        pub(crate) enum Call {
+            $($Call { $($field: $type),* },)*
+        }
+
+        impl Call {
+            pub fn op(&self) -> &'static str {
+                match self {
+                    $(Call::$Call { .. } => $op,)*
+                }
+            }
+
+            fn with_op(op: &str, mut fields: Fields<'_>) -> Result<Call, Refusal> {
+                match op {
+                    $($op => {
+                        let call = Call::$Call {
+                            $($field: fields.take($op, wire(stringify!($field)))?),*
+                        };
+                        fields.finish($op, &[$(wire(stringify!($field))),*])?;
+                        Ok(call)
+                    })*
+                    _ => Err(Refusal::bad(format!(
+                        "unknown op `{}`; use one of: {}",
+                        clip(op, 64),
+                        [$($op),*].join(", ")
+                    ))),
+                }
+            }
+
+            fn write_fields<M: SerializeMap>(&self, map: &mut M) -> Result<(), M::Error> {
+                match self {
+                    $(Call::$Call { $($field),* } => {$(
+                        if !$field.is_omitted() {
+                            map.serialize_entry(wire(stringify!($field)), $field)?;
+                        }
+                    )*})*
+                }
+                Ok(())
+            }
+        }
+    };
+}
+
+calls! {
+    "request" => Request { job: Json, wait: Option<Span> }
+    "queued" => Queued { job: Json, token: Option<Token> }
+    "done" => Done { job: Json, token: Option<Token>, result: Option<Json> }
+    "release" => Release { job: Json, token: Token }
+
+    "declare" => Declare { worker: String }
+    "submit" => Submit { job: Json, wait: Option<Span> }
+    "start" => Start { job: Json }
+    "throttled" => Throttled { job: Json, token: Token, retry_after: Option<Json> }
+    "fail" => Fail { job: Json, token: Token, error: String, permanent: Option<bool> }
+    "result" => Result { job: Json, wait: Option<Span> }
+    "cancel" => Cancel { job: Json }
+    "replay" => Replay { job: Json }
+
+    "limit" => Limit { lane: String, rate: Setting<f64>, concurrency: Setting<u32> }
+    "pause" => Pause { lane: String, r#for: Option<Span> }
+    "resume" => Resume { lane: String }
+
+    "inspect" => Inspect { job: Json }
+    "forget" => Forget { job: Json }
+    "ping" => Ping {}
+    "stats" => Stats {}
+
+    "chain" => Chain { id: String, jobs: Vec<Json>, then: Option<Json> }
+    "group" => Group {
+        id: String, jobs: Vec<Json>, then: Option<Json>, open: Option<bool>, auto_close: Option<bool>
+    }
+    "flow" => Flow { id: String }
+    "members" => Members { id: String, after: Option<String>, count: Option<u32> }
+    "cancel_flow" => CancelFlow { id: String }
+    "forget_flow" => ForgetFlow { id: String }
+    "schedule" => Schedule {
+        name: String, cron: Option<String>, every: Option<Span>, zone: Option<String>, job: Json
+    }
+    "unschedule" => Unschedule { name: String }
+
+    "status" => Status {}
+    "list_lanes" => ListLanes { after: Option<String>, count: Option<u32> }
+    "list_callers" => ListCallers { after: Option<String>, count: Option<u32> }
+    "list_dead" => ListDead { after: Option<String>, count: Option<u32> }
+    "list_flows" => ListFlows { after: Option<String>, count: Option<u32> }
+    "list_schedules" => ListSchedules { after: Option<String>, count: Option<u32> }
+}
+
+impl Call {
+    /// The `call_id` comes apart from the call, because a refusal echoes it too.
+    pub(super) fn read(mut fields: Fields<'_>) -> (Option<String>, Result<Call, Refusal>) {
+        let call_id = fields.take::<Option<String>>("", "call_id").and_then(|id| {
+            id.iter().try_for_each(|id| super::check_name("call_id", id))?;
+            Ok(id)
+        });
+        let op = fields.take_raw("op").and_then(|op| serde_json::from_str(op.get()).ok());
+        match (call_id, op) {
+            (Err(refusal), _) => (None, Err(refusal)),
+            (Ok(id), None) => {
+                (id, Err(Refusal::bad("a call needs `op`, a string such as \"ping\"")))
+            }
+            (Ok(id), Some(Text(op))) => (id, Call::with_op(&op, fields)),
+        }
+    }
+
+    /// Whether it is taken only from the operators' exchange.
+    pub fn is_admin(&self) -> bool {
+        matches!(self, Call::Status {}) || self.op().starts_with("list_")
+    }
+
+    /// Whether it must be sent alone: a batch of pages would have no useful bound.
+    pub fn is_lone(&self) -> bool {
+        self.is_admin() || matches!(self, Call::Members { .. })
+    }
+}
+
+impl Serialize for Named<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let mut map = serializer.serialize_map(None)?;
+        map.serialize_entry("op", self.call.op())?;
+        self.call.write_fields(&mut map)?;
+        if let Some(call_id) = self.call_id {
+            map.serialize_entry("call_id", call_id)?;
+        }
+        map.end()
+    }
+}

@@ -1,0 +1,36 @@
+//! Calls, answers, jobs and keys, as they travel. `docs/protocol.md` is their manual.
+
+mod answer;
+mod body;
+mod call;
+mod event;
+mod fields;
+mod job;
+mod json;
+mod key;
+pub(crate) mod limits;
+pub(crate) mod listing;
+mod namespace;
+mod time;
+
+pub(crate) use answer::{Answer, Refusal, Status};
+pub use answer::{Counts, ErrorCode, FlowState, State};
+pub(crate) use body::{Body, depth};
+pub(crate) use call::{Call, Named};
+pub(crate) use event::Notice;
+pub use event::{Event, Holding};
+pub(crate) use fields::Setting;
+pub use job::{Job, Raw};
+pub(crate) use job::{check_name, check_worker};
+pub(crate) use json::Json;
+pub use key::Key;
+pub(crate) use namespace::{Namespace, Recipient};
+pub(crate) use time::{Span, Time};
+
+/// The number given with a claim. Each is greater than all before it, and below 2^53.
+pub type Token = u64;
+
+/// The longest start of `text` that fits in `bytes`.
+pub(crate) fn clip(text: &str, bytes: usize) -> &str {
+    &text[..text.floor_char_boundary(bytes)]
+}
