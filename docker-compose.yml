@@ -1,0 +1,32 @@
+# One RabbitMQ node, a leader and a standby. See docs/deployment.md.
+name: warrener
+
+services:
+  rabbitmq:
+    image: rabbitmq:4.2-management
+    # RabbitMQ files its data under the host's name, so that must not change.
+    hostname: rabbitmq
+    restart: unless-stopped
+    ports:
+      - 127.0.0.1:5672:5672
+      - 127.0.0.1:15672:15672
+    volumes:
+      - ./deploy/enabled_plugins:/etc/rabbitmq/enabled_plugins:ro
+      - ./deploy/rabbitmq.conf:/etc/rabbitmq/conf.d/20-warrener.conf:ro
+      - ./rabbitmq-definitions.json:/etc/rabbitmq/definitions.json:ro
+      - rabbitmq:/var/lib/rabbitmq
+
+  coordinator:
+    build: .
+    restart: unless-stopped
+    # No health check is needed: a coordinator waits for its broker.
+    depends_on: [rabbitmq]
+    deploy:
+      replicas: 2
+    environment:
+      WARRENER_AMQP_URL: amqp://warrener-coordinator:${WARRENER_COORDINATOR_PASSWORD:-change-me-coordinator}@rabbitmq/%2f
+    read_only: true
+    cap_drop: [ALL]
+
+volumes:
+  rabbitmq:
