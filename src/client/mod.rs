@@ -1,1 +1,124 @@
-//! The client: calls, coalescing and resending.
+//! The client: typed calls on top, and below them one connection that coalesces and resends.
+//!
+//! A call is encoded into a [`parcel`], waits in the [`switchboard`]'s outbox, leaves in a
+//! [`batch`] with whatever else is there, and is answered through the [`session`].
+
+mod batch;
+mod claims;
+mod connect;
+mod error;
+mod events;
+mod flows;
+mod hold;
+mod jobs;
+mod lanes;
+mod looking;
+mod outcome;
+mod parcel;
+mod replies;
+mod runs;
+mod schedules;
+mod session;
+mod switchboard;
+
+use std::{fmt, sync::Arc, time::Duration};
+
+pub use claims::{Claim, Duplicate, Receipt, Verdict};
+pub use connect::ClientBuilder;
+pub use error::Error;
+pub use events::Events;
+pub use flows::{Chain, FlowStatus, FlowVerdict, Group, Member};
+pub(crate) use hold::{Hold, Revocation};
+pub use jobs::{Ending, Output, Submission};
+pub use lanes::Limit;
+pub use looking::{Inspection, Leader};
+pub use outcome::{Failure, Outcome};
+pub(crate) use parcel::{Patience, Reply, Sink};
+pub use runs::{Admission, Lease};
+pub use schedules::Schedule;
+use tokio::sync::watch;
+use tokio_util::sync::DropGuard;
+
+use self::switchboard::Switchboard;
+use crate::{
+    amqp::Connection,
+    protocol::{Call, Namespace, Span},
+};
+
+type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// A connection to a namespace's coordinator, through RabbitMQ.
+///
+/// Clones are cheap and share the connection. Calls made at the same time travel together, in the
+/// order in which they were made. Unanswered calls are sent again, and a lost connection is opened
+/// again, so a change of leader or a restart of the broker shows only as a delay.
+///
+/// ```no_run
+/// # async fn example() -> Result<(), warrener::Error> {
+/// use warrener::{Client, Job};
+///
+/// let client = Client::connect("amqp://localhost").await?;
+/// let submission = client.submit(Job::new("https://example.org/").worker("crawler")).await?;
+/// println!("new: {}", submission.is_accepted());
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+pub struct Client {
+    board: Arc<Switchboard>,
+    /// Closes the connection when the last clone is dropped.
+    _open: Arc<DropGuard>,
+    patience: Patience,
+    wait: Option<Span>,
+}
+
+impl Client {
+    /// A clone whose calls fail when the coordinator has not answered for this long. Time spent
+    /// [waiting in line](Client::with_wait) comes on top. A call that failed so may still take
+    /// effect.
+    ///
+    /// Default: 30 s, or about 3 s if this client has never been answered and the broker says that
+    /// no coordinator is running.
+    #[must_use]
+    pub fn with_timeout(&self, timeout: Duration) -> Client {
+        Client { patience: Patience::For(Span::from(timeout).into()), ..self.clone() }
+    }
+
+    /// A clone whose [`request`](Client::request) and [`submit`](Client::submit) wait this long
+    /// behind another caller's claim, and whose [`result`](Client::result) waits this long for an
+    /// ending. Zero is allowed. Default: 60 s.
+    #[must_use]
+    pub fn with_wait(&self, wait: Duration) -> Client {
+        Client { wait: Some(wait.into()), ..self.clone() }
+    }
+
+    /// Sends what is still unsent, such as the releases of dropped claims, and closes the
+    /// connection of every clone. Dropping the last clone does the same in the background.
+    pub async fn close(&self) {
+        self.board.closing.cancel();
+        self.board.closed.cancelled().await;
+    }
+
+    pub(crate) fn namespace(&self) -> &Namespace {
+        &self.board.namespace
+    }
+
+    /// The connection of the moment, which is this client's identity as a caller.
+    pub(crate) fn connection(&self) -> watch::Receiver<Option<Arc<Connection>>> {
+        self.board.connection.subscribe()
+    }
+
+    pub(crate) fn is_closed(&self) -> bool {
+        self.board.closing.is_cancelled()
+    }
+
+    /// Sends calls that never time out. Their replies go to `sink`, numbered from `first`.
+    pub(crate) fn post(&self, calls: impl Iterator<Item = Call>, first: usize, sink: &Sink) {
+        self.board.post(calls, first, Some(sink), Patience::Endless);
+    }
+}
+
+impl fmt::Debug for Client {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Client({} at {})", self.board.namespace, self.board.broker)
+    }
+}

@@ -1,0 +1,200 @@
+//! Preventing duplicates with queues of your own: `request`, `queued`, `done`.
+
+use std::{fmt, time::SystemTime};
+
+use futures_util::{Stream, StreamExt, stream};
+use serde::Serialize;
+
+use super::{
+    Client, Error, Hold, Reply, Result, error::promised, jobs::encode, outcome::sendable,
+    replies::Replies,
+};
+use crate::protocol::{Answer, Call, Job, Json, Key, State, Status, Token};
+
+/// The answer to [`Client::request`].
+#[derive(Debug)]
+#[must_use = "dropping a granted claim releases it"]
+pub enum Verdict {
+    /// Enqueue the work, then say [`Claim::queued`].
+    Granted(Claim),
+    /// The work is under way or finished.
+    Duplicate(Duplicate),
+    /// Another caller kept its claim for the whole [wait](Client::with_wait). Ask again.
+    Busy,
+}
+
+/// Why a work is not needed again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Duplicate {
+    /// The work's key.
+    pub key: Key,
+    /// Where the work stands.
+    pub state: State,
+    /// When a work that is done may be done again.
+    pub fresh_until: Option<SystemTime>,
+}
+
+/// What the coordinator made of a report.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Receipt {
+    /// It counts.
+    Recorded,
+    /// It counts, but its result was over 64 KiB or 62 levels deep, and is not kept.
+    ResultDropped,
+    /// The work has been claimed again or cancelled since, so nothing changed.
+    Stale,
+}
+
+/// The right to enqueue a work. Dropping it passes the right to the next in line.
+#[must_use = "dropping a claim releases it"]
+pub struct Claim {
+    hold: Hold,
+    until: SystemTime,
+    client: Client,
+}
+
+impl Client {
+    /// Asks for the right to put a work on a queue of your own. While another caller has that
+    /// right this waits, and takes over if that caller dies.
+    ///
+    /// ```no_run
+    /// # async fn publish(_: &str) -> Result<(), warrener::Error> { Ok(()) }
+    /// # async fn example(client: warrener::Client) -> Result<(), warrener::Error> {
+    /// if let warrener::Verdict::Granted(claim) = client.request("invoice:42").await? {
+    ///     publish("invoice:42").await?; // and await the broker's confirm
+    ///     claim.queued().await?;
+    /// }
+    /// # Ok(()) }
+    /// ```
+    pub async fn request(&self, job: impl Into<Job>) -> Result<Verdict> {
+        let call = Call::Request { job: encode(job), wait: self.wait };
+        let (answer, hold) = self.call_to_hold(call).await?;
+        self.verdict(answer, hold)
+    }
+
+    /// Requests many works. Each verdict comes with its job's index as soon as it is known, so act
+    /// on each at once: a caller that sits on grants while it waits for others can block its rivals.
+    pub fn request_all<I: IntoIterator<Item: Into<Job>>>(
+        &self,
+        jobs: I,
+    ) -> impl Stream<Item = (usize, Result<Verdict>)> + Send + Unpin + use<I> {
+        let calls = jobs.into_iter().map(|job| Call::Request { job: encode(job), wait: self.wait });
+        let replies = stream::unfold(Replies::to(calls.collect(), self), async |mut replies| {
+            Some((stream::iter(replies.next().await?), replies))
+        });
+        let client = self.clone();
+        Box::pin(replies.flatten()).map(move |Reply { number, answer, hold }| {
+            (number, answer.and_then(|answer| client.verdict(answer, hold)))
+        })
+    }
+
+    /// Marks a work as done, whatever its state. Store its result first, and ack afterwards.
+    pub async fn done(&self, job: impl Into<Job>) -> Result<()> {
+        self.done_with(job, None, ()).await.map(drop)
+    }
+
+    /// As [`done`](Client::done), with a result for [`result`](Client::result) to return. With the
+    /// claim's token it counts only if the work has not been claimed again since.
+    pub async fn done_with(
+        &self,
+        job: impl Into<Job>,
+        token: Option<Token>,
+        result: impl Serialize,
+    ) -> Result<Receipt> {
+        let result = sendable(Json::encode(&result)?);
+        Receipt::read(self.call(Call::Done { job: encode(job), token, result }).await?)
+    }
+
+    /// Marks many works as done. If one is refused, the others still count.
+    pub fn done_all(
+        &self,
+        jobs: impl IntoIterator<Item: Into<Job>>,
+    ) -> impl Future<Output = Result<()>> + Send {
+        let done = |job| Call::Done { job: encode(job), token: None, result: None };
+        let calls = jobs.into_iter().map(done).collect();
+        async { self.read_all(calls, Receipt::read).await.map(drop) }
+    }
+
+    fn verdict(&self, answer: Answer, hold: Option<Hold>) -> Result<Verdict> {
+        match (answer.status, hold) {
+            (Status::Granted, Some(hold)) => {
+                let until = promised(answer.until)?.into();
+                Ok(Verdict::Granted(Claim { hold, until, client: self.clone() }))
+            }
+            (Status::Duplicate, _) => Duplicate::read(&answer).map(Verdict::Duplicate),
+            (Status::Timeout, _) => Ok(Verdict::Busy),
+            _ => Err(Error::unexpected(answer)),
+        }
+    }
+}
+
+impl Claim {
+    /// Says that the job is safely in its queue. All who wait in line are told `duplicate`.
+    ///
+    /// # Errors
+    ///
+    /// [`NotHolder`](crate::ErrorCode::NotHolder) if the claim was lost meanwhile. Another caller
+    /// may then enqueue the work too.
+    pub async fn queued(self) -> Result<()> {
+        let call = Call::Queued { job: self.hold.job.clone(), token: Some(self.hold.token) };
+        self.client.call_ok(call).await?;
+        self.hold.settle();
+        Ok(())
+    }
+
+    /// Gives the claim up, as dropping it does, and waits until that is known.
+    pub async fn release(self) -> Result<()> {
+        Receipt::read(self.client.call(self.hold.release()).await?)?;
+        self.hold.settle();
+        Ok(())
+    }
+
+    /// The work's key.
+    pub fn key(&self) -> Key {
+        self.hold.key
+    }
+
+    /// Greater than that of every earlier claim, so a store can refuse an older holder.
+    pub fn token(&self) -> Token {
+        self.hold.token
+    }
+
+    /// When the claim lapses, by the coordinator's clock.
+    pub fn until(&self) -> SystemTime {
+        self.until
+    }
+
+    /// Completes when the claim is taken away, or lost with the connection.
+    pub async fn revoked(&self) {
+        self.hold.revocation.signal.cancelled().await;
+    }
+}
+
+impl fmt::Debug for Claim {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Claim").field("key", &self.key()).field("token", &self.token()).finish()
+    }
+}
+
+impl Duplicate {
+    pub(super) fn read(answer: &Answer) -> Result<Duplicate> {
+        Ok(Duplicate {
+            key: promised(answer.key)?,
+            state: promised(answer.work_state())?,
+            fresh_until: answer.fresh_until.map(SystemTime::from),
+        })
+    }
+}
+
+impl Receipt {
+    pub(crate) fn read(answer: Answer) -> Result<Receipt> {
+        match answer.status {
+            Status::Ok if answer.result_dropped == Some(true) => Ok(Receipt::ResultDropped),
+            Status::Ok => Ok(Receipt::Recorded),
+            Status::Stale => Ok(Receipt::Stale),
+            _ => Err(Error::unexpected(answer)),
+        }
+    }
+}

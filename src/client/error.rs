@@ -1,0 +1,98 @@
+//! Why a call failed.
+
+use crate::{
+    amqp,
+    protocol::{Answer, ErrorCode, Refusal, Status},
+};
+
+/// Why a call failed. No error holds a password.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// RabbitMQ cannot be reached, or takes no messages. Worth retrying.
+    #[error("{0}")]
+    Broker(String),
+    /// RabbitMQ refused the login, or the right to an exchange or a queue.
+    #[error("{0}")]
+    Denied(String),
+    /// RabbitMQ is there, but no coordinator answers. The call may still take effect.
+    #[error("no coordinator is running in the namespace `{namespace}`; start `warrener serve`")]
+    #[non_exhaustive]
+    NoCoordinator {
+        /// Where none answers.
+        namespace: String,
+    },
+    /// The call was refused, and changed nothing.
+    #[error("{message}")]
+    #[non_exhaustive]
+    Refused {
+        /// The kind of refusal.
+        code: ErrorCode,
+        /// Its cause and its cure.
+        message: String,
+    },
+    /// Another caller had requested the work, and kept its claim for the whole wait.
+    #[error("another caller is still enqueueing this work; submit it again, or wait longer")]
+    Busy,
+    /// A setting cannot be used, or a value does not fit its type.
+    #[error("{0}")]
+    Invalid(String),
+    /// The client was [closed](super::Client::close).
+    #[error("the client is closed; connect again")]
+    Closed,
+}
+
+impl Error {
+    /// The kind of refusal, if the call was refused.
+    pub fn code(&self) -> Option<ErrorCode> {
+        match self {
+            Error::Refused { code, .. } => Some(*code),
+            _ => None,
+        }
+    }
+
+    /// For an answer that is not one of those that its call expects: nearly always a refusal.
+    pub(crate) fn unexpected(answer: Answer) -> Error {
+        match answer.status {
+            Status::Error => Error::Refused {
+                code: answer.code.unwrap_or(ErrorCode::Unknown),
+                message: answer.message.unwrap_or_default(),
+            },
+            status => Error::unreadable(format_args!("an unexpected `{status}`")),
+        }
+    }
+
+    pub(super) fn unreadable(cause: impl std::fmt::Display) -> Error {
+        Error::Invalid(format!(
+            "cannot read the coordinator's answer ({cause}); update this client"
+        ))
+    }
+}
+
+/// A field that the answer's status promises.
+pub(super) fn promised<T>(field: Option<T>) -> Result<T, Error> {
+    field.ok_or_else(|| Error::unreadable("a field is missing"))
+}
+
+impl From<Refusal> for Error {
+    fn from(Refusal { code, message }: Refusal) -> Error {
+        Error::Refused { code, message }
+    }
+}
+
+impl From<amqp::Error> for Error {
+    fn from(error: amqp::Error) -> Error {
+        match error {
+            amqp::Error::Refused(_) => Error::Denied(error.to_string()),
+            amqp::Error::Invalid(text) => Error::Invalid(text),
+            _ => Error::Broker(error.to_string()),
+        }
+    }
+}
+
+/// So that `?` works on [`Job::payload`](crate::Job::payload) too.
+impl From<serde_json::Error> for Error {
+    fn from(error: serde_json::Error) -> Error {
+        Error::Invalid(format!("the value and its JSON do not fit: {error}"))
+    }
+}

@@ -1,0 +1,173 @@
+//! Handing jobs to the coordinator, and learning how they ended.
+
+use std::fmt;
+
+use serde::Deserialize;
+
+use super::{Client, Duplicate, Error, Result, error::promised};
+use crate::protocol::{Answer, Call, Job, Json, Key, State, Status};
+
+/// The answer to [`Client::submit`]. Either way, the work will be done or has been.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Submission {
+    /// The coordinator has the job, and sees it to its end.
+    Accepted(Key),
+    /// The work is under way or finished, so this job was dropped.
+    Duplicate(Duplicate),
+}
+
+/// The answer to [`Client::result`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Ending {
+    /// It is done, with this result.
+    Done(Output),
+    /// It was given up on, for this reason.
+    Dead(String),
+    /// It was never submitted, was cancelled, or is no longer remembered.
+    Absent,
+    /// It had not ended when the [wait](Client::with_wait) ran out.
+    Unfinished,
+}
+
+/// A job's result, as JSON. It displays as that, and is `null` if the job left none.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Output(pub(super) Option<Json>);
+
+impl Client {
+    /// Has a job run, unless its work is under way or fresh. Once this returns, the job survives
+    /// the crash of any process.
+    ///
+    /// A URL alone stands for [`Job::new`] of it, here and in every other call.
+    pub async fn submit(&self, job: impl Into<Job>) -> Result<Submission> {
+        Submission::read(self.call(Call::Submit { job: encode(job), wait: self.wait }).await?)
+    }
+
+    /// Submits any number of jobs in order, far faster than one by one.
+    ///
+    /// # Errors
+    ///
+    /// A refused job does not stop the others. The error is the first refusal, with its index.
+    /// After any error it is safe to submit the whole list again.
+    pub fn submit_all(
+        &self,
+        jobs: impl IntoIterator<Item: Into<Job>>,
+    ) -> impl Future<Output = Result<Vec<Submission>>> + Send {
+        let calls = jobs.into_iter().map(|job| Call::Submit { job: encode(job), wait: self.wait });
+        self.read_all(calls.collect(), Submission::read)
+    }
+
+    /// Waits for a work to end, for as long as [`with_wait`](Client::with_wait) says.
+    ///
+    /// ```no_run
+    /// # async fn example(client: warrener::Client) -> Result<(), warrener::Error> {
+    /// client.submit("report:2030").await?;
+    /// if let warrener::Ending::Done(output) = client.result("report:2030").await? {
+    ///     let pages: u32 = output.parse()?;
+    /// }
+    /// # Ok(()) }
+    /// ```
+    pub async fn result(&self, job: impl Into<Job>) -> Result<Ending> {
+        let answer = self.call(Call::Result { job: encode(job), wait: self.wait }).await?;
+        match answer.status {
+            Status::Done => Ok(Ending::Done(Output(answer.result))),
+            Status::Dead => Ok(Ending::Dead(answer.error.unwrap_or_default())),
+            Status::Absent => Ok(Ending::Absent),
+            Status::Timeout => Ok(Ending::Unfinished),
+            _ => Err(Error::unexpected(answer)),
+        }
+    }
+
+    /// Makes an unfinished work absent, and revokes its runner. Returns the state that it had.
+    pub async fn cancel(&self, job: impl Into<Job>) -> Result<State> {
+        promised(self.call_ok(Call::Cancel { job: encode(job) }).await?.work_state())
+    }
+
+    /// Makes a work absent whatever its state, so that it may be done again.
+    pub async fn forget(&self, job: impl Into<Job>) -> Result<()> {
+        self.call_ok(Call::Forget { job: encode(job) }).await.map(drop)
+    }
+
+    /// Accepts a dead job again, with all its attempts.
+    ///
+    /// # Errors
+    ///
+    /// [`NotFound`](crate::ErrorCode::NotFound) if the work is not dead.
+    pub async fn replay(&self, job: impl Into<Job>) -> Result<()> {
+        self.call_ok(Call::Replay { job: encode(job) }).await.map(drop)
+    }
+
+    /// Makes sure that a kind of worker has its queue, and returns the queue's name.
+    /// A [`Worker`](crate::Worker) does this itself.
+    pub async fn declare(&self, worker: &str) -> Result<String> {
+        promised(self.call_ok(Call::Declare { worker: worker.into() }).await?.queue)
+    }
+}
+
+pub(super) fn encode(job: impl Into<Job>) -> Json {
+    Json::of(&job.into())
+}
+
+impl Submission {
+    /// Whether this job was taken, and not dropped as a duplicate.
+    pub fn is_accepted(&self) -> bool {
+        matches!(self, Submission::Accepted(_))
+    }
+
+    /// The work's key.
+    pub fn key(&self) -> Key {
+        match *self {
+            Submission::Accepted(key) | Submission::Duplicate(Duplicate { key, .. }) => key,
+        }
+    }
+
+    fn read(answer: Answer) -> Result<Submission> {
+        match answer.status {
+            Status::Accepted => promised(answer.key).map(Submission::Accepted),
+            Status::Duplicate => Duplicate::read(&answer).map(Submission::Duplicate),
+            Status::Timeout => Err(Error::Busy),
+            _ => Err(Error::unexpected(answer)),
+        }
+    }
+}
+
+impl Output {
+    /// The result as a `T`.
+    pub fn parse<'a, T: Deserialize<'a>>(&'a self) -> Result<T> {
+        Ok(serde_json::from_str(self.json())?)
+    }
+
+    fn json(&self) -> &str {
+        self.0.as_ref().map_or("null", Json::text)
+    }
+}
+
+impl fmt::Display for Output {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.json())
+    }
+}
+
+impl fmt::Debug for Output {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+macro_rules! urls_are_jobs {
+    ($($type:ty),*) => {$(
+        impl From<$type> for Job {
+            fn from(url: $type) -> Job {
+                Job::new(url)
+            }
+        }
+    )*};
+}
+
+urls_are_jobs!(&str, &String, String);
+
+impl From<&Job> for Job {
+    fn from(job: &Job) -> Job {
+        job.clone()
+    }
+}

@@ -1,0 +1,72 @@
+//! Calls that change nothing.
+
+use std::{collections::BTreeMap, time::SystemTime};
+
+use super::{Client, Result, error::promised, jobs::encode};
+use crate::protocol::{Call, Job, Key, State};
+
+/// Where a work stands, from [`Client::inspect`]. Each field is there when it applies.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Inspection {
+    /// The work's key.
+    pub key: Key,
+    /// Its state.
+    pub state: State,
+    /// When it entered that state.
+    pub since: Option<SystemTime>,
+    /// When its claim or its hold ends.
+    pub until: Option<SystemTime>,
+    /// When a work that is done may be done again.
+    pub fresh_until: Option<SystemTime>,
+    /// The reply queue of the caller that has its claim.
+    pub holder: Option<String>,
+    /// How many calls wait for it.
+    pub waiters: u64,
+    /// One more than its failures so far.
+    pub attempt: Option<u32>,
+    /// Why it is held.
+    pub reason: Option<String>,
+    /// Its last error.
+    pub error: Option<String>,
+}
+
+/// The coordinator that answered [`Client::ping`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Leader {
+    /// Its version of Warrener.
+    pub version: String,
+    /// Rises with each change of leader.
+    pub epoch: u64,
+}
+
+impl Client {
+    /// Where a work stands, and why.
+    pub async fn inspect(&self, job: impl Into<Job>) -> Result<Inspection> {
+        let answer = self.call_ok(Call::Inspect { job: encode(job) }).await?;
+        Ok(Inspection {
+            key: promised(answer.key)?,
+            state: promised(answer.work_state())?,
+            since: answer.since.map(SystemTime::from),
+            until: answer.until.map(SystemTime::from),
+            fresh_until: answer.fresh_until.map(SystemTime::from),
+            holder: answer.holder,
+            waiters: answer.waiters.unwrap_or_default(),
+            attempt: answer.attempt,
+            reason: answer.reason,
+            error: answer.error,
+        })
+    }
+
+    /// Checks that a coordinator leads and can write its journal.
+    pub async fn ping(&self) -> Result<Leader> {
+        let answer = self.call_ok(Call::Ping {}).await?;
+        Ok(Leader { version: promised(answer.version)?, epoch: promised(answer.epoch)? })
+    }
+
+    /// How many works are in each state but [`State::Absent`].
+    pub async fn stats(&self) -> Result<BTreeMap<State, u64>> {
+        promised(self.call_ok(Call::Stats {}).await?.states)
+    }
+}

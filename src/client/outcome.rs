@@ -1,0 +1,139 @@
+//! How a run ends, and the report that says so.
+
+use std::{error::Error as StdError, fmt, time::Duration};
+
+use serde::Serialize;
+
+use super::Hold;
+use crate::protocol::{Call, Job, Json, Span, clip, depth, limits};
+
+/// How a run ended, unless it [failed](Failure).
+#[derive(Clone, Debug, PartialEq)]
+#[must_use]
+pub struct Outcome(Kind);
+
+#[derive(Clone, Debug, PartialEq)]
+enum Kind {
+    Done { result: Option<Json>, fresh_for: Option<Span> },
+    Throttled { retry_after: Option<Json> },
+    Released,
+}
+
+/// A failed run, which spends an attempt. `?` makes one of any error, or of a string.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Failure {
+    error: String,
+    is_permanent: bool,
+}
+
+impl Outcome {
+    /// The work is done.
+    pub fn done() -> Outcome {
+        Outcome(Kind::Done { result: None, fresh_for: None })
+    }
+
+    /// The work is done, with a result for [`Client::result`](super::Client::result), a chain's
+    /// next step or a group's callback. Past 64 KiB of JSON the result is dropped.
+    ///
+    /// # Errors
+    ///
+    /// If the result cannot be written as JSON.
+    pub fn done_with(result: impl Serialize) -> Result<Outcome, Failure> {
+        Ok(Outcome(Kind::Done { result: sendable(Json::encode(&result)?), fresh_for: None }))
+    }
+
+    /// The other side said to slow down. The job's whole lane pauses, and no attempt is spent.
+    ///
+    /// `retry_after` is the `Retry-After` header as it came. Without one that can be read, the
+    /// lane backs off by itself.
+    pub fn throttled(retry_after: Option<impl AsRef<[u8]>>) -> Outcome {
+        let text = |header: &[u8]| Json::of(clip(&String::from_utf8_lossy(header), 256));
+        Outcome(Kind::Throttled { retry_after: retry_after.map(|header| text(header.as_ref())) })
+    }
+
+    /// As [`throttled`](Outcome::throttled), for a pause of this length.
+    pub fn throttled_for(pause: Duration) -> Outcome {
+        Outcome(Kind::Throttled { retry_after: Some(Json::of(&Span::from(pause))) })
+    }
+
+    /// Gives the job back undone, to run again at once. No attempt is spent.
+    pub fn released() -> Outcome {
+        Outcome(Kind::Released)
+    }
+
+    /// Replaces the job's [`fresh_for`](Job::fresh_for), as a `Cache-Control` header might.
+    /// It matters only when the work is done.
+    pub fn fresh_for(mut self, duration: Duration) -> Outcome {
+        if let Kind::Done { fresh_for, .. } = &mut self.0 {
+            *fresh_for = Some(duration.into());
+        }
+        self
+    }
+
+    /// Whether the work is done.
+    pub fn is_done(&self) -> bool {
+        matches!(self.0, Kind::Done { .. })
+    }
+}
+
+/// A report never fails for its result. One that could not travel is replaced by one that is
+/// merely too long, so that the coordinator drops it and says so.
+pub(super) fn sendable(result: Json) -> Option<Json> {
+    if result.len() > limits::RESULT_BYTES || depth(result.text()) > limits::RESULT_DEPTH {
+        return Some(Json::of(&" ".repeat(limits::RESULT_BYTES)));
+    }
+    (result.text() != "null").then_some(result)
+}
+
+impl Failure {
+    /// A failure that no retry would mend. The job is dead at once.
+    pub fn permanent(error: impl Into<Failure>) -> Failure {
+        Failure { is_permanent: true, ..error.into() }
+    }
+
+    /// Whether it is not to be retried.
+    pub fn is_permanent(&self) -> bool {
+        self.is_permanent
+    }
+}
+
+/// Its text is the error's, followed by those of its causes.
+impl<E: Into<Box<dyn StdError + Send + Sync>>> From<E> for Failure {
+    fn from(error: E) -> Failure {
+        let error = error.into();
+        let mut text = error.to_string();
+        for cause in std::iter::successors(error.source(), |&cause| cause.source()).take(16) {
+            let cause = cause.to_string();
+            if !text.ends_with(&cause) {
+                text.extend([": ", &cause]);
+            }
+        }
+        Failure { error: clip(&text, limits::ERROR_BYTES).to_owned(), is_permanent: false }
+    }
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.error)
+    }
+}
+
+impl Hold {
+    /// The call that reports how this claim's run ended.
+    pub(crate) fn report(&self, ended: Result<Outcome, Failure>) -> Call {
+        let (job, token) = (self.job.clone(), self.token);
+        match ended.map(|outcome| outcome.0) {
+            Ok(Kind::Done { result, fresh_for }) => {
+                let job = fresh_for.map_or(job, |span| {
+                    Job::amend(&self.job, &["fresh_for"], &[("fresh_for", Json::of(&span).text())])
+                });
+                Call::Done { job, token: Some(token), result }
+            }
+            Ok(Kind::Throttled { retry_after }) => Call::Throttled { job, token, retry_after },
+            Ok(Kind::Released) => self.release(),
+            Err(Failure { error, is_permanent }) => {
+                Call::Fail { job, token, error, permanent: is_permanent.then_some(true) }
+            }
+        }
+    }
+}
