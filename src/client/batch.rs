@@ -47,7 +47,8 @@ impl Batch {
     pub fn is_spent(&self, now: Instant) -> bool {
         let is_recent = |sent| now.saturating_duration_since(sent) < LINGER_FOR;
         let claims = || self.slots().any(|(_, slot)| slot.claims.is_some());
-        !self.is_open() && !(self.may_echo && self.sent.is_some_and(is_recent) && claims())
+        let lingers = || self.may_echo && self.sent.is_some_and(is_recent) && claims();
+        !self.is_open() && !lingers()
     }
 
     /// The message's body, which counts as sent from now.

@@ -1,0 +1,180 @@
+//! A job, as its handler sees it.
+
+use std::{fmt, sync::Arc};
+
+use serde::Deserialize;
+use url::Url;
+
+use crate::{
+    client::{Client, Error, Hold, Revocation},
+    protocol::{Answer, Counts, Job, Json, Key, Token, clip},
+};
+
+/// One run of a job, which its handler is given. Cheap to clone.
+#[derive(Clone)]
+pub struct Run(Arc<Inner>);
+
+struct Inner {
+    job: Delivered,
+    key: Key,
+    token: Token,
+    attempt: u32,
+    crashes: u32,
+    revocation: Arc<Revocation>,
+    client: Client,
+}
+
+/// A job from a queue.
+pub(super) struct Delivered {
+    pub json: Json,
+    fields: Fields,
+}
+
+/// Unlike a [`Job`], this takes fields that a newer coordinator has added.
+#[derive(Deserialize)]
+struct Fields {
+    url: String,
+    #[serde(default)]
+    processor: String,
+    payload: Option<Json>,
+    previous: Option<Json>,
+    flow: Option<FlowEnd>,
+    ticket: Option<Json>,
+    queue: Option<Json>,
+}
+
+/// The flow whose end a callback follows, from [`Run::flow`].
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[non_exhaustive]
+pub struct FlowEnd {
+    /// Its id, for [`Client::members`].
+    pub id: String,
+    /// How its members ended.
+    #[serde(flatten)]
+    pub counts: Counts,
+}
+
+impl Delivered {
+    pub fn read(body: Vec<u8>, queue: &str) -> Result<Delivered, String> {
+        let text = String::from_utf8(body).map_err(|_| "it is not UTF-8")?;
+        let json = Json::from_text(text).map_err(|_| "it is not JSON")?;
+        let fields: Fields = json.decode().map_err(|_| "it is not a job")?;
+        // A job that its producer published has no ticket, so `start` must say where it belongs.
+        let json = match (&fields.ticket, &fields.queue) {
+            (None, None) => Job::amend(&json, &["queue"], &[("queue", Json::of(queue).text())]),
+            _ => json,
+        };
+        Ok(Delivered { json, fields })
+    }
+}
+
+impl Run {
+    pub(super) fn new(job: Delivered, hold: &Hold, answer: &Answer, client: &Client) -> Run {
+        Run(Arc::new(Inner {
+            job,
+            key: hold.key,
+            token: hold.token,
+            attempt: answer.attempt.unwrap_or(1),
+            crashes: answer.crashes.unwrap_or(0),
+            revocation: hold.revocation.clone(),
+            client: client.clone(),
+        }))
+    }
+
+    /// The job's `url`, as it was submitted.
+    pub fn url(&self) -> &str {
+        &self.0.job.fields.url
+    }
+
+    /// The job's `processor`, which is empty unless it named one.
+    pub fn processor(&self) -> &str {
+        &self.0.job.fields.processor
+    }
+
+    /// The job's payload as a `T`. A job without one has `null`, which suits an `Option`.
+    pub fn payload<'a, T: Deserialize<'a>>(&'a self) -> Result<T, Error> {
+        parse("payload", self.0.job.fields.payload.as_ref())
+    }
+
+    /// In a chain, the result of the step before. Otherwise `null`.
+    pub fn previous<'a, T: Deserialize<'a>>(&'a self) -> Result<T, Error> {
+        parse("previous", self.0.job.fields.previous.as_ref())
+    }
+
+    /// In a callback, the chain or group that has ended.
+    pub fn flow(&self) -> Option<&FlowEnd> {
+        self.0.job.fields.flow.as_ref()
+    }
+
+    /// The work's key.
+    pub fn key(&self) -> Key {
+        self.0.key
+    }
+
+    /// Greater than that of every earlier run. Store it with what you write, and refuse writes
+    /// with a smaller one, so that a run which froze cannot overwrite its successor's.
+    pub fn token(&self) -> Token {
+        self.0.token
+    }
+
+    /// One more than the job's failures so far.
+    pub fn attempt(&self) -> u32 {
+        self.0.attempt
+    }
+
+    /// How many workers have died while running it.
+    pub fn crashes(&self) -> u32 {
+        self.0.crashes
+    }
+
+    /// The worker's client, for submitting more jobs.
+    pub fn client(&self) -> &Client {
+        &self.0.client
+    }
+
+    /// Completes when this run no longer holds its claim. A handler that then stops early should
+    /// return [`Outcome::released`](crate::Outcome::released).
+    ///
+    /// If the coordinator took the claim, after a cancel or past [`run_for`](Job::run_for), the
+    /// handler has 4 s before it is dropped. If the connection was lost it may go on, and its
+    /// `done` counts unless the job has started again meanwhile.
+    pub async fn revoked(&self) {
+        self.0.revocation.signal.cancelled().await;
+    }
+
+    /// Whether [`revoked`](Run::revoked) has completed, for code that does not await.
+    pub fn is_revoked(&self) -> bool {
+        self.0.revocation.signal.is_cancelled()
+    }
+
+    pub(crate) fn json(&self) -> &Json {
+        &self.0.job.json
+    }
+
+    /// Names one acceptance of the work, and stays the same across its retries.
+    pub(crate) fn ticket(&self) -> Option<&Json> {
+        self.0.job.fields.ticket.as_ref()
+    }
+
+    /// The URL as a log may show it: short, and without a password.
+    pub(crate) fn label(&self) -> String {
+        let mut url = Url::parse(self.url()).ok().filter(|url| url.password().is_some());
+        url.as_mut().map(|url| url.set_password(None));
+        clip(url.as_ref().map_or(self.url(), Url::as_str), 256).to_owned()
+    }
+}
+
+fn parse<'a, T: Deserialize<'a>>(field: &str, json: Option<&'a Json>) -> Result<T, Error> {
+    serde_json::from_str(json.map_or("null", Json::text))
+        .map_err(|error| Error::Invalid(format!("the job's `{field}` does not fit: {error}")))
+}
+
+impl fmt::Debug for Run {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Run")
+            .field("url", &self.label())
+            .field("token", &self.token())
+            .field("attempt", &self.attempt())
+            .finish_non_exhaustive()
+    }
+}
