@@ -12,7 +12,7 @@ use lapin::{
 };
 use serde_json::{Value, json};
 
-use super::{PATIENCE, block_on, wait::IO, with};
+use super::{PATIENCE, block_on, eventually, wait::IO, with};
 
 const RESEND_AFTER: Duration = Duration::from_secs(5);
 
@@ -158,23 +158,29 @@ impl Caller {
     /// The first answer to a call or a batch, which is resent as the protocol asks.
     #[track_caller]
     pub fn call(&self, call: Value) -> Value {
-        self.call_on(&self.namespace, &call)
+        self.call_on(&self.namespace, &call).unwrap()
     }
 
     /// The same, on the operators' exchange.
     #[track_caller]
     pub fn admin(&self, call: Value) -> Value {
-        self.call_on(&format!("{}.admin", self.namespace), &call)
+        self.call_on(&format!("{}.admin", self.namespace), &call).unwrap()
+    }
+
+    /// `None` if the connection is lost first.
+    #[track_caller]
+    pub fn try_call(&self, call: &Value) -> Option<Value> {
+        self.call_on(&self.namespace, call).ok()
     }
 
     #[track_caller]
-    fn call_on(&self, exchange: &str, call: &Value) -> Value {
+    fn call_on(&self, exchange: &str, call: &Value) -> lapin::Result<Value> {
         let (id, body) = (format!("{:016x}", fastrand::u64(..)), call.to_string());
         let deadline = Instant::now() + PATIENCE;
         while Instant::now() < deadline {
-            self.publish(exchange, "rpc", body.as_bytes(), self.properties(&id));
+            self.try_publish(exchange, "rpc", body.as_bytes(), self.properties(&id))?;
             if let Some(answer) = self.answer_within(&id, RESEND_AFTER) {
-                return answer;
+                return Ok(answer);
             }
         }
         panic!("no answer to {body:.200}");
@@ -202,6 +208,32 @@ impl Caller {
     #[track_caller]
     pub fn state(&self, job: &Value) -> String {
         self.ask("inspect", job, "ok")["state"].as_str().unwrap().into()
+    }
+
+    #[track_caller]
+    pub fn await_state(&self, job: &Value, state: &str) {
+        eventually(&format!("{job} is {state}"), || self.state(job) == state);
+    }
+
+    /// The `overview` that `status` answers with.
+    #[track_caller]
+    pub fn overview(&self) -> Value {
+        self.admin(json!({"op": "status"}))["overview"].take()
+    }
+
+    /// Has the events of `NS.events` that match `topic` arrive as notices.
+    pub fn subscribe(self, topic: &str) -> Caller {
+        let (queue, events) = (self.reply_queue.as_str(), format!("{}.events", self.namespace));
+        let (options, arguments) = Default::default();
+        block_on(self.channel.queue_bind(
+            queue.into(),
+            events.into(),
+            topic.into(),
+            options,
+            arguments,
+        ))
+        .unwrap();
+        self
     }
 
     /// The next event on the reply queue that is not a probe.
@@ -271,6 +303,15 @@ impl Caller {
         let declared =
             block_on(channel.queue_declare(queue.into(), passive, FieldTable::default()));
         declared.ok().map(|queue| queue.message_count())
+    }
+
+    /// Unlike [`depth`](Caller::depth), this sees another connection's exclusive queue too.
+    pub fn exists(&self, queue: &str) -> bool {
+        let passive = QueueDeclareOptions { passive: true, ..Default::default() };
+        let channel = self.spare_channel();
+        let declared =
+            block_on(channel.queue_declare(queue.into(), passive, FieldTable::default()));
+        !declared.is_err_and(|error| error.to_string().contains("NOT_FOUND"))
     }
 
     /// Declares a durable queue.

@@ -20,9 +20,13 @@ use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 
 const BOOT_FOR: Duration = Duration::from_secs(180);
 
-/// Distribution on loopback only, and no busy waiting: the node shares its cores.
+/// Listen on loopback only, and do not busy-wait: the node shares its cores.
 const ERLANG_FLAGS: &str = "-kernel inet_dist_use_interface {127,0,0,1} -start_epmd false \
                             +sbwt none +sbwtdcpu none +sbwtdio none";
+
+/// Keeps a stream's replicas on loopback. RabbitMQ cannot boot with it, so it is set afterwards.
+const AFTER_BOOT: &str =
+    "-eval application:set_env(kernel,inet_default_listen_options,[{ip,{127,0,0,1}}])";
 
 /// How a node differs from a bare one.
 #[derive(Clone, Default)]
@@ -94,13 +98,14 @@ impl Options {
         fs::write(home.path.join("rabbitmq.conf"), config)?;
         fs::write(home.path.join("plugins"), format!("[{}].", self.plugins.join(",")))?;
         fs::write(home.path.join("env.conf"), "")?;
+        fs::write(home.path.join("inetrc"), loopback_names())?;
         let mut private = File::options();
         private.write(true).create_new(true).mode(0o400);
         private.open(home.path.join(".erlang.cookie"))?.write_all(cluster.cookie.as_bytes())?;
 
         Ok(Node {
             process: Mutex::new(None),
-            erlang_flags: format!("{ERLANG_FLAGS}{}", self.erlang_flags),
+            erlang_flags: format!("{ERLANG_FLAGS} {AFTER_BOOT}{}", self.erlang_flags),
             name,
             script,
             cluster,
@@ -164,6 +169,14 @@ impl Node {
 
     /// Boots on the node's data and ports, and returns when it takes connections.
     pub fn boot(&self) -> Result<()> {
+        let since = self.begin_boot()?;
+        while !self.has_booted(since)? {
+            thread::sleep(Duration::from_millis(50));
+        }
+        Ok(())
+    }
+
+    pub fn begin_boot(&self) -> Result<Instant> {
         self.kill();
         let console = File::create(self.home.path.join("console"))?;
         let mut server = self.command(&self.script);
@@ -171,15 +184,16 @@ impl Node {
         server.stdout(console.try_clone()?).stderr(console);
         let failed = || format!("cannot run {}", self.script.display());
         *self.process() = Some(Tethered::spawn(&mut server).with_context(failed)?);
+        Ok(Instant::now())
+    }
 
-        let deadline = Instant::now() + BOOT_FOR;
-        while !(self.read("console").contains("completed with") && self.amqp.answers()) {
-            let running = self.process().as_mut().is_some_and(Tethered::is_running);
-            ensure!(running, "RabbitMQ stopped as it booted:\n{}", self.read("console"));
-            ensure!(Instant::now() < deadline, "RabbitMQ did not boot within {BOOT_FOR:?}");
-            thread::sleep(Duration::from_millis(50));
-        }
-        Ok(())
+    /// An error means that it never will.
+    pub fn has_booted(&self, since: Instant) -> Result<bool> {
+        let running = self.process().as_mut().is_some_and(Tethered::is_running);
+        let console = self.read("console");
+        ensure!(running, "RabbitMQ stopped as it booted:\n{console:.2000}");
+        ensure!(since.elapsed() < BOOT_FOR, "RabbitMQ did not boot within {BOOT_FOR:?}");
+        Ok(console.contains("completed with") && self.amqp.answers())
     }
 
     /// As `kill -9` does.
@@ -214,6 +228,7 @@ impl Node {
             .env("HOME", home)
             .env("PATH", path_for(&self.script))
             .env("LANG", "C.UTF-8")
+            .env("ERL_INETRC", home.join("inetrc"))
             .env("ERL_EPMD_PORT", self.cluster.port.number.to_string())
             .env("ERL_EPMD_ADDRESS", "127.0.0.1")
             .env("RABBITMQ_NODENAME", &self.name)
@@ -256,6 +271,13 @@ impl Cluster {
         io::Read::read_exact(&mut File::open("/dev/urandom")?, &mut secret)?;
         Ok(Cluster { _port_mapper: port_mapper, port, cookie: hex::encode(secret) })
     }
+}
+
+/// A stream's replicas call each other by the machine's name, so that must mean loopback too.
+fn loopback_names() -> String {
+    let host = gethostname::gethostname().to_string_lossy().into_owned();
+    let short = host.split('.').next().unwrap_or_default();
+    format!("{{host, {{127,0,0,1}}, [\"localhost\", {short:?}]}}.\n{{lookup, [file, native]}}.\n")
 }
 
 /// The real start script. Debian's and conda's wrappers would switch to the system's node.
