@@ -1,0 +1,281 @@
+"""The only module that names aio-pika. Nothing here recovers: a reconnect is a new caller."""
+
+import asyncio
+import contextlib
+import importlib.metadata
+import math
+import re
+import ssl
+import struct
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+from typing import Any, cast
+
+import aio_pika
+import aiormq
+import pamqp.frame
+from aiormq.connection import TCPTransportFactory, TLSTransportFactory, TransportFactory
+from yarl import URL
+
+from ._errors import Error, Unreachable
+
+_REPLY_SECONDS = 15
+_GOODBYE_SECONDS = 2
+_REPLY_QUEUE_BYTES = 256 << 20
+_METHOD, _CONTENT_HEADER = 1, 2
+_BLOCKED = struct.pack(">I", aiormq.spec.Connection.Blocked.index)
+_UNBLOCKED = struct.pack(">I", aiormq.spec.Connection.Unblocked.index)
+
+
+class Lost(Unreachable):
+    """A channel or a connection has ended. A new one may work."""
+
+
+class Denied(Error):
+    """The broker refused the login, or the user lacks a permission."""
+
+
+class Broker:
+    """The nodes of one cluster."""
+
+    def __init__(self, urls: str, heartbeat: float | None, tls: ssl.SSLContext | None) -> None:
+        # A password may hold commas too, so only one before a scheme splits.
+        self.nodes = [_node(url, heartbeat) for url in re.split(r",\s*(?=amqps?://)", urls.strip())]
+        self.tls = tls
+
+
+def _node(text: str, heartbeat: float | None) -> URL:
+    try:
+        url = URL(text)
+        seconds = float(url.query.get("heartbeat", 5)) if heartbeat is None else heartbeat
+        # An "@" after the host means that part of the password was taken for the host.
+        if url.scheme in ("amqp", "amqps") and url.host and "@" not in url.raw_path + url.fragment:
+            url = url.with_port(url.port or (5671 if url.scheme == "amqps" else 5672))
+            # With no heartbeat, a frozen process would never be found dead.
+            return url.update_query(heartbeat=min(max(1, math.ceil(seconds)), 65534))
+    except ValueError:
+        pass  # The parser's own message can quote the URL, password and all.
+    raise ValueError(
+        "the AMQP URL cannot be read; write it as amqp://user:password@host:5672/%2f, "
+        "with any special character percent-encoded"
+    )
+
+
+def _explain(cause: BaseException | None) -> Error:
+    denials = (
+        aiormq.ProbableAuthenticationError,
+        aiormq.AuthenticationError,
+        aiormq.ChannelAccessRefused,
+        aiormq.ConnectionNotAllowed,
+    )
+    if isinstance(cause, denials):
+        return Denied(f"the broker refused: {cause}; check the user, password and permissions")
+    if isinstance(cause, TimeoutError):
+        return Lost("the broker does not answer")
+    return Lost(str(cause or "") or "the connection has closed")
+
+
+@contextlib.asynccontextmanager
+async def _translated(seconds: float | None = _REPLY_SECONDS) -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(seconds):
+            yield
+    except asyncio.CancelledError:
+        # aiormq also raises this in tasks that nobody cancelled, when a connection closes.
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
+        raise _explain(None) from None
+    except Exception as cause:
+        raise _explain(cause) from None
+
+
+def _cause(closing: asyncio.Future[Any]) -> Error:
+    return _explain(None if closing.cancelled() else closing.exception())
+
+
+class _Screen:
+    """Drops the message properties that pamqp cannot read, such as a binary correlation id.
+
+    Otherwise one such message would end this connection, and each one after it. It also notes
+    the broker's alarms, which aiormq keeps to itself.
+    """
+
+    def __init__(self, reader: asyncio.StreamReader) -> None:
+        self.is_blocked = False
+        self._reader = reader
+        self._frame = b""
+
+    def at_eof(self) -> bool:
+        return not self._frame and self._reader.at_eof()
+
+    async def readexactly(self, count: int) -> bytes:
+        while len(self._frame) < count:
+            self._frame += await self._next_frame()
+        taken, self._frame = self._frame[:count], self._frame[count:]
+        return taken
+
+    async def _next_frame(self) -> bytes:
+        head = await self._reader.readexactly(7)
+        kind, channel, size = struct.unpack(">BHI", head)
+        rest = await self._reader.readexactly(size + 1)
+        if kind == _METHOD and rest.startswith((_BLOCKED, _UNBLOCKED)):
+            self.is_blocked = rest.startswith(_BLOCKED)
+        if kind == _CONTENT_HEADER:
+            try:
+                pamqp.frame.unmarshal(head + rest)
+            except Exception:
+                # Class, weight and body size stay; no property is flagged.
+                return struct.pack(">BHI12sH", kind, channel, 14, rest, 0) + rest[-1:]
+        return head + rest
+
+
+class _Socket(TransportFactory):
+    def __init__(self) -> None:
+        self.screen: _Screen | None = None
+        self._writer: asyncio.StreamWriter | None = None
+
+    async def create(
+        self, url: URL, **kwargs: Any
+    ) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+        factory = TLSTransportFactory() if url.scheme == "amqps" else TCPTransportFactory()
+        reader, self._writer = await factory.create(url, **kwargs)
+        self.screen = _Screen(reader)
+        return cast(asyncio.StreamReader, self.screen), self._writer
+
+    def abort(self) -> None:
+        if self._writer:
+            self._writer.transport.abort()
+
+
+class Connection:
+    def __init__(self, node: URL, tls: ssl.SSLContext | None, name: str) -> None:
+        self.place = f"{node.host}:{node.port}"
+        self.ended: asyncio.Future[Error] = asyncio.get_running_loop().create_future()
+        version = importlib.metadata.version("warrener")
+        self._inner = aio_pika.Connection(
+            node,
+            ssl_context=tls,
+            client_properties={"connection_name": name, "product": "warrener", "version": version},
+        )
+        self._socket = self._inner.kwargs["transport_factory"] = _Socket()
+
+    @property
+    def is_blocked(self) -> bool:
+        return bool(self._socket.screen and self._socket.screen.is_blocked)
+
+    async def open(self) -> None:
+        async with _translated():
+            await self._inner.connect()
+        assert self._inner.transport
+        self._inner.transport.connection.closing.add_done_callback(lambda f: self.end(_cause(f)))
+
+    async def channel(self, on_end: Callable[[], object] = lambda: None) -> "Channel":
+        async with _translated():
+            outer = await self._inner.channel(publisher_confirms=False)
+            return Channel(outer, await outer.get_underlay_channel(), on_end)
+
+    def end(self, cause: Error) -> None:
+        if not self.ended.done():
+            self.ended.set_result(cause)
+
+    async def close(self) -> None:
+        """A broker that is blocked or frozen gets no goodbye, but the socket always closes."""
+        self.end(_explain(None))
+        timer = asyncio.get_running_loop().call_later(_GOODBYE_SECONDS, self._socket.abort)
+        try:
+            with contextlib.suppress(Error):
+                async with _translated(2 * _GOODBYE_SECONDS):
+                    await self._inner.close()
+        finally:
+            timer.cancel()
+            self._socket.abort()
+
+
+class Channel:
+    def __init__(
+        self,
+        outer: aio_pika.abc.AbstractChannel,
+        inner: aiormq.abc.AbstractChannel,
+        on_end: Callable[[], object],
+    ) -> None:
+        self.cause: Error | None = None
+        """Why it is of no more use: it has closed, or the broker has cancelled its consumer."""
+        self._outer, self._inner, self._on_end = outer, inner, on_end
+        inner.closing.add_done_callback(lambda closing: self._end(_cause(closing)))
+        inner.on_consumer_cancel_callbacks.add(lambda _: self._end(Lost("its queue was deleted")))
+
+    def _end(self, cause: Error) -> None:
+        self.cause = self.cause or cause
+        self._on_end()
+
+    async def declare_exclusive(self, queue: str) -> None:
+        limits: dict[str, Any] = {
+            "x-queue-type": "classic",
+            "x-max-length-bytes": _REPLY_QUEUE_BYTES,
+        }
+        async with _translated():
+            await self._inner.queue_declare(queue, exclusive=True, arguments=limits)
+
+    async def consume(
+        self, queue: str, tag: str, receive: Callable[["Delivery"], None], prefetch: int | None
+    ) -> None:
+        """Without `prefetch`, deliveries need no ack."""
+
+        async def deliver(message: aiormq.abc.DeliveredMessage) -> None:
+            correlation_id = message.header.properties.correlation_id
+            receive(Delivery(message.body, correlation_id, self, message.delivery_tag))
+
+        async with _translated():
+            if prefetch:
+                await self._inner.basic_qos(prefetch_count=prefetch)
+            await self._inner.basic_consume(queue, deliver, no_ack=not prefetch, consumer_tag=tag)
+
+    async def cancel(self, tag: str) -> None:
+        async with _translated():
+            await self._inner.basic_cancel(tag)
+
+    async def publish(self, exchange: str, body: bytes, reply_to: str, correlation_id: str) -> None:
+        """Waits as long as the broker blocks publishers, so that nothing piles up meanwhile."""
+        properties = aiormq.spec.Basic.Properties(
+            content_type="application/json", reply_to=reply_to, correlation_id=correlation_id
+        )
+        async with _translated(None):
+            await self._inner.basic_publish(
+                body, exchange=exchange, routing_key="rpc", properties=properties
+            )
+
+    async def settle(self, tag: int, requeue: bool | None) -> None:
+        # If the channel has gone, the broker has taken the delivery back already.
+        with contextlib.suppress(Error):
+            async with _translated():
+                if requeue is None:
+                    await self._inner.basic_ack(tag, wait=False)
+                else:
+                    await self._inner.basic_reject(tag, requeue=requeue, wait=False)
+
+    async def close(self) -> None:
+        """Sends what is buffered. The broker takes back every delivery that is not settled."""
+        with contextlib.suppress(Error):
+            async with _translated(_GOODBYE_SECONDS):
+                await self._outer.close()
+
+
+@dataclass
+class Delivery:
+    """It is settled at most once, and only on the channel that it came by."""
+
+    body: bytes
+    correlation_id: str | None
+    _channel: Channel
+    _tag: int | None
+
+    async def ack(self) -> None:
+        await self._settle(None)
+
+    async def reject(self, *, requeue: bool) -> None:
+        await self._settle(requeue)
+
+    async def _settle(self, requeue: bool | None) -> None:
+        tag, self._tag = self._tag, None
+        if tag is not None:
+            await self._channel.settle(tag, requeue)

@@ -1,0 +1,67 @@
+"""A producer's right to enqueue a work itself."""
+
+import contextlib
+import weakref
+from collections.abc import Callable
+from typing import Self
+
+from . import _answers, _wire
+from ._answers import Answer, State
+from ._caller import Caller
+from ._calls import Call
+from ._errors import Error
+from ._thread import Reply, Thread
+from ._wire import Fields, Json
+
+
+class Claim:
+    """The answer to `Client.request`. If it is `granted`, publish the job and say `queued`.
+
+    Otherwise a granted claim passes to the next in line when its `with` block ends, or when it
+    is dropped.
+    """
+
+    def __init__(self, thread: Thread, caller: Caller, job: Json, answer: Fields) -> None:
+        self.status: _answers.Status = answer["status"]
+        """`granted`, `duplicate` or `timeout`."""
+        self.key: str | None = answer.get("key")
+        self.state: State | None = answer.get("state")
+        self.token: int | None = answer.get("token")
+        self._thread, self._caller, self._job = thread, caller, job
+        self._guard = weakref.finalize(self, thread.soon, _releaser(caller, job, self.token))
+
+    @property
+    def granted(self) -> bool:
+        return self.status == "granted"
+
+    def queued(self) -> Reply[Answer]:
+        """Says that the broker has confirmed the job. `Refused` if the claim has lapsed."""
+        if not self.granted:
+            raise Error(f"this request got `{self.status}`; publish only if it is `granted`")
+        return self._thread.start(self._queued())
+
+    async def _queued(self) -> Answer:
+        text = _wire.call("queued", job=self._job, token=self.token)
+        answer = await self._caller.send(Call(text, self._caller.deadline()))
+        self._guard.detach()
+        return _answers.answer(answer)
+
+    def release(self) -> None:
+        """Passes the claim to the next in line. It does nothing after `queued`."""
+        self._guard()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        self.release()
+
+
+def _releaser(caller: Caller, job: Json, token: int | None) -> Callable[[], None]:
+    def release() -> None:
+        # If it cannot even be sent, the claim lapses by itself.
+        with contextlib.suppress(Error):
+            if token is not None:
+                caller.calls.release(job, token)
+
+    return release

@@ -1,0 +1,293 @@
+"""The client: one method per call."""
+
+import asyncio
+import os
+import re
+import socket
+import ssl
+import sys
+from collections.abc import Callable, Iterable
+from datetime import datetime, timedelta
+from pathlib import Path
+from types import EllipsisType
+from typing import Any, Self, TypeVar
+
+from . import _answers, _job, _wire
+from ._amqp import Broker
+from ._answers import Answer, Flow, Page, State
+from ._caller import Caller
+from ._calls import Call
+from ._claim import Claim
+from ._errors import Refused
+from ._job import Job
+from ._thread import Reply, Thread
+from ._wire import Duration, Fields, Json
+
+T = TypeVar("T")
+
+_DEFAULT_URL = "amqp://guest:guest@localhost:5672/%2f"
+_DEFAULT_WAIT_SECONDS = 60
+
+
+class Client:
+    """A connection to a namespace's coordinator. Share it freely among tasks and threads.
+
+    Each method sends its call at once and returns a `Reply`. Concurrent calls travel in one
+    message, unanswered ones are sent again, and a lost connection is replaced.
+    """
+
+    def __init__(self, thread: Thread, caller: Caller) -> None:
+        """Use `Client.connect`."""
+        self._thread, self._caller = thread, caller
+        self._closing: Reply[None] | None = None
+
+    @classmethod
+    def connect(
+        cls,
+        url: str | None = None,
+        *,
+        namespace: str | None = None,
+        name: str | None = None,
+        heartbeat: float | None = None,
+        timeout: float = 30,
+        tls: ssl.SSLContext | None = None,
+    ) -> Reply[Self]:
+        """Connects to a broker, or to one of several nodes with commas between their URLs.
+
+        Args:
+            url: Default: `WARRENER_AMQP_URL`, else guest on localhost.
+            namespace: Default: `WARRENER_NAMESPACE`, else `warrener`.
+            name: What the management UI shows. Default: the program, host and process id.
+            heartbeat: Seconds; a frozen process is found dead within three. Default: 5.
+            timeout: Seconds that a call may go unanswered, besides its `wait`.
+            tls: For `amqps`. Default: the system's certificate authorities.
+        """
+        broker = Broker(url or os.environ.get("WARRENER_AMQP_URL") or _DEFAULT_URL, heartbeat, tls)
+        namespace = namespace or os.environ.get("WARRENER_NAMESPACE") or "warrener"
+        if not re.fullmatch(r"[A-Za-z0-9_-]{1,100}", namespace):
+            raise ValueError("a namespace is 1 to 100 of A-Z a-z 0-9 _ -")
+        if not timeout > 0:
+            raise ValueError("`timeout` is in seconds, and must be more than 0")
+        name = name or f"{Path(sys.argv[0]).name}@{socket.gethostname()}:{os.getpid()}"
+        thread = Thread()
+
+        async def connect() -> Self:
+            caller = Caller(broker, namespace, name, timeout)
+            try:
+                await caller.open()
+            except BaseException:
+                thread.stop()
+                raise
+            return cls(thread, caller)
+
+        return thread.start(connect())
+
+    def close(self) -> Reply[None]:
+        """Disconnects. Calls that still wait fail, and claims pass to others."""
+
+        async def close() -> None:
+            try:
+                await self._caller.close()
+            finally:
+                self._thread.stop()
+
+        self._closing = self._closing or self._thread.start(close())
+        return self._closing
+
+    def submit(self, job: Job, *, wait: float | timedelta | None = None) -> Reply[Answer]:
+        """`accepted` or `duplicate`; `timeout` if a rival's `request` outlasts `wait` (60 s)."""
+        return self._about("submit", job, wait=_wait(wait))
+
+    def submit_all(self, jobs: Iterable[Job]) -> Reply[list[Answer]]:
+        """Submits any number of jobs, and gives their answers in order.
+
+        One refusal does not stop the others: it is raised after all have been submitted.
+        """
+        wait = _DEFAULT_WAIT_SECONDS
+        texts = [_wire.call("submit", job=_job.encode(job)) for job in jobs]
+
+        async def submit_all() -> list[Answer]:
+            answers: list[Answer] = []
+            refusal = None
+            for first in range(0, len(texts), _wire.BATCH_CALLS):
+                chunk, deadline = texts[first : first + _wire.BATCH_CALLS], self._caller.deadline()
+                sent = [self._caller.send(Call(text, deadline, wait)) for text in chunk]
+                for answer in await asyncio.gather(*sent, return_exceptions=True):
+                    if isinstance(answer, Refused):
+                        refusal = refusal or answer
+                    elif isinstance(answer, BaseException):
+                        raise answer
+                    else:
+                        answers.append(_answers.answer(answer))
+            if refusal:
+                raise refusal
+            return answers
+
+        return self._thread.start(submit_all())
+
+    def request(self, job: Job, *, wait: float | timedelta | None = None) -> Reply[Claim]:
+        """Asks for the right to publish a job to a queue of your own."""
+        text = _job.encode(job)
+
+        def claim(answer: Fields) -> Claim:
+            return Claim(self._thread, self._caller, text, answer)
+
+        return self._call("request", claim, job=text, wait=_wait(wait))
+
+    def done(self, job: Job, *, token: int | None = None, result: Any = None) -> Reply[Answer]:
+        """Says that a job from a queue of your own is done: `ok`, or `stale` for an old token."""
+        return self._about("done", job, token=token, result=_wire.result(result))
+
+    def result(self, job: Job, *, wait: float | timedelta | None = None) -> Reply[Answer]:
+        """`done` with `result`, `dead` with `error`, `absent`, or `timeout` after `wait` (60 s)."""
+        return self._about("result", job, wait=_wait(wait))
+
+    def inspect(self, job: Job) -> Reply[Answer]:
+        """The work's `state`, and why it is in it."""
+        return self._about("inspect", job)
+
+    def cancel(self, job: Job) -> Reply[Answer]:
+        """Makes an unfinished work absent, and revokes its runner. Gives the `state` it had."""
+        return self._about("cancel", job)
+
+    def forget(self, job: Job) -> Reply[Answer]:
+        """Makes a work absent, finished or not, so that it can be submitted again."""
+        return self._about("forget", job)
+
+    def replay(self, job: Job) -> Reply[Answer]:
+        """Accepts a dead job again, with fresh counters."""
+        return self._about("replay", job)
+
+    def limit(
+        self,
+        lane: str,
+        *,
+        rate: float | EllipsisType | None = ...,
+        concurrency: int | EllipsisType | None = ...,
+    ) -> Reply[None]:
+        """Starts per second and jobs at once, across all workers. None removes a limit.
+
+        Lane `*` sets the default for each lane.
+        """
+        given = {"rate": rate, "concurrency": concurrency}.items()
+        limits = {name: _wire.encode(value) for name, value in given if value is not ...}
+        return self._call("limit", _answers.nothing, lane=lane, **limits)
+
+    def pause(self, lane: str, duration: Duration | None = None) -> Reply[None]:
+        """Starts none of a lane's jobs for so long, or until `resume`. Lane `*` is every job."""
+        return self._call("pause", _answers.nothing, lane=lane, **{"for": _wire.duration(duration)})
+
+    def resume(self, lane: str) -> Reply[None]:
+        """Ends a pause, even one that a 429 began."""
+        return self._call("resume", _answers.nothing, lane=lane)
+
+    def chain(self, id: str, jobs: Iterable[Job], *, then: Job | None = None) -> Reply[bool]:
+        """Runs up to 10,000 jobs in turn, and then `then`. False if the id is taken."""
+        return self._call("chain", _answers.accepted, id=id, **_members(jobs, then))
+
+    def group(
+        self,
+        id: str,
+        jobs: Iterable[Job],
+        *,
+        then: Job | None = None,
+        open: bool = False,
+        auto_close: bool = False,
+    ) -> Reply[bool]:
+        """Runs up to 10,000 jobs at once, and `then` when all have ended. False if it is closed.
+
+        While it is `open`, later calls add members. With `auto_close`, an open group closes once
+        all its members have ended.
+        """
+        fields = _members(jobs, then) | {"open": open, "auto_close": auto_close or None}
+        return self._call("group", _answers.accepted, id=id, **fields)
+
+    def flow(self, id: str) -> Reply[Flow]:
+        """Where a chain or a group stands."""
+        return self._call("flow", _answers.flow, id=id)
+
+    def members(self, id: str, *, after: str | None = None) -> Reply[Page]:
+        """A page of a flow's members, with their outcomes."""
+        return self._call("members", _answers.page, id=id, after=after)
+
+    def cancel_flow(self, id: str) -> Reply[None]:
+        """Ends a flow without its callback, and cancels the jobs that only it submitted."""
+        return self._call("cancel_flow", _answers.nothing, id=id)
+
+    def forget_flow(self, id: str) -> Reply[None]:
+        """Frees the id of a flow that has ended."""
+        return self._call("forget_flow", _answers.nothing, id=id)
+
+    def schedule(
+        self,
+        name: str,
+        job: Job,
+        *,
+        cron: str | None = None,
+        every: Duration | None = None,
+        zone: str | None = None,
+    ) -> Reply[datetime]:
+        """Submits the job at each tick of `cron` (in `zone`) or `every`. Gives the next tick."""
+        return self._call(
+            "schedule",
+            lambda answer: datetime.fromisoformat(answer["next"]),
+            name=name,
+            job=_job.encode(job),
+            cron=cron,
+            every=_wire.duration(every),
+            zone=zone,
+        )
+
+    def unschedule(self, name: str) -> Reply[None]:
+        """Removes a schedule."""
+        return self._call("unschedule", _answers.nothing, name=name)
+
+    def ping(self) -> Reply[str]:
+        """The coordinator's version."""
+        return self._call("ping", lambda answer: str(answer["version"]))
+
+    def stats(self) -> Reply[dict[State, int]]:
+        """How many works are in each state."""
+        return self._call("stats", lambda answer: dict(answer["states"]))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        self.close().wait()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_exception: object) -> None:
+        await self.close()
+
+    def _about(self, op: str, job: Job, **fields: object) -> Reply[Answer]:
+        return self._call(op, _answers.answer, job=_job.encode(job), **fields)
+
+    def _call(self, op: str, read: Callable[[Fields], T], /, **fields: Any) -> Reply[T]:
+        text, deadline = _wire.call(op, **fields), self._caller.deadline()
+        claims = fields["job"] if op == "request" else None
+
+        async def call() -> T:
+            sent = Call(text, deadline, fields.get("wait", 0), claims, alone=op == "members")
+            try:
+                return read(await self._caller.send(sent))
+            except asyncio.CancelledError:
+                self._caller.calls.abandon(sent)
+                raise
+
+        return self._thread.start(call())
+
+
+def _wait(wait: float | timedelta | None) -> float:
+    if wait is None:
+        return _DEFAULT_WAIT_SECONDS
+    return wait.total_seconds() if isinstance(wait, timedelta) else float(wait)
+
+
+def _members(jobs: Iterable[Job], then: Job | None) -> dict[str, Json | None]:
+    return {
+        "jobs": _wire.array(map(_job.encode, jobs)),
+        "then": _job.encode(then) if then else None,
+    }

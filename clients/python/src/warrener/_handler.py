@@ -1,0 +1,97 @@
+"""Runs a handler where it cannot hold up the connection."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import inspect
+import queue
+import threading
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from ._run import Outcome, Run
+from ._thread import log, soon
+
+_Errand = tuple[Run, concurrent.futures.Future[Any]]
+
+
+class Handler:
+    """An async handler runs on the loop that this was made on, a blocking one on threads."""
+
+    def __init__(self, function: Callable[[Run], object], concurrency: int) -> None:
+        self._function = function
+        self._loop = asyncio.get_running_loop()
+        self._tasks: dict[Run, asyncio.Task[Outcome]] = {}
+        self._errands: queue.SimpleQueue[_Errand | None] = queue.SimpleQueue()
+        self._threads = 0
+        self._concurrency = concurrency
+
+    def begin(self, run: Run) -> asyncio.Future[Outcome]:
+        """Called on the client's thread. The future ends only when the handler has."""
+        home = asyncio.get_running_loop()
+        ended: asyncio.Future[Outcome] = home.create_future()
+
+        def end(task: asyncio.Task[Outcome]) -> None:
+            del self._tasks[run]
+            outcome = Outcome.released() if task.cancelled() else task.result()
+            soon(home, lambda: ended.set_result(outcome))
+
+        def begin() -> None:
+            task = self._tasks[run] = asyncio.create_task(self._outcome(run), name=run.key)
+            task.add_done_callback(end)
+
+        soon(self._loop, begin)
+        return ended
+
+    def interrupt(self, run: Run) -> None:
+        if not run.revoked.is_set():
+            run.revoked.set()
+            soon(self._loop, lambda: run in self._tasks and self._tasks[run].cancel())
+
+    def close(self) -> None:
+        for _ in range(self._threads):
+            self._errands.put(None)
+
+    async def _outcome(self, run: Run) -> Outcome:
+        try:
+            if inspect.iscoroutinefunction(self._function):
+                returned = self._function(run)
+            else:
+                returned = await self._on_thread(run)
+            if inspect.isawaitable(returned):
+                returned = await returned
+            outcome = returned if isinstance(returned, Outcome) else Outcome.done(returned)
+        except BaseException as error:  # Even SystemExit fails only its job.
+            outcome = Outcome.fail("".join(traceback.format_exception_only(error)).strip())
+            if not run.revoked.is_set():
+                log.warning("%r failed", run, exc_info=error, extra={"key": run.key})
+        # A handler that was told to stop may have returned with its work half done.
+        return Outcome.released() if run.revoked.is_set() else outcome
+
+    async def _on_thread(self, run: Run) -> Any:
+        # Not an executor: its threads are joined at exit, so a stuck one would defeat `halt`.
+        if self._threads < min(len(self._tasks), self._concurrency):
+            self._threads += 1
+            threading.Thread(target=self._serve, name="warrener-handler", daemon=True).start()
+        future: concurrent.futures.Future[Any] = concurrent.futures.Future()
+        self._errands.put((run, future))
+        waiting = asyncio.wrap_future(future)
+        try:
+            returned, error = await asyncio.shield(waiting)
+        except asyncio.CancelledError:
+            # A thread cannot be cancelled, and its place is not free until it returns.
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.shield(waiting)
+            raise
+        if error:
+            raise error
+        return returned
+
+    def _serve(self) -> None:
+        while errand := self._errands.get():
+            run, future = errand
+            try:
+                future.set_result((self._function(run), None))
+            except BaseException as error:
+                future.set_result((None, error))

@@ -1,0 +1,84 @@
+"""The job: a work, its payload and its options."""
+
+import base64
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from . import _wire
+from ._wire import Duration, Json
+
+
+@dataclass(frozen=True)
+class Raw:
+    """A message to publish in place of a job's JSON, for consumers with a format of their own."""
+
+    body: bytes
+    _: KW_ONLY
+    content_type: str | None = None
+    headers: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Job:
+    """Two jobs are the same work when their `worker`, `processor` and `url` agree."""
+
+    url: str
+    """Any text that names the thing: a URL, or `invoice:42`."""
+    _: KW_ONLY
+    worker: str = "default"
+    """The kind of worker that does it: 1 to 100 of `A-Z a-z 0-9 _ . -`."""
+    processor: str = ""
+    """What is done to it, where one kind of worker does several things."""
+    exact: bool = False
+    """Key on the URL as written. By default, spellings of one http(s) URL are one work."""
+    payload: Any = None
+    """Up to 256 KiB of JSON. It is not part of the key: a duplicate's payload is dropped."""
+    fresh_for: Duration | None = None
+    """How long after `done` the work is refused. Default: the coordinator's, 24 hours."""
+    lane: str | None = None
+    """What it shares limits and pauses with. Default: an http(s) URL's host."""
+    delay: Duration | None = None
+    """Hold it for this long after it is submitted."""
+    at: datetime | None = None
+    """Hold it until then. A time without a zone is local time."""
+    attempts: int | None = None
+    """Failures before it is dead. Crashes and throttles do not count. Default: 10."""
+    backoff: Duration | None = None
+    """The first retry's delay, which doubles up to an hour. Default: 1 s."""
+    run_for: Duration | None = None
+    """The longest run. Default: no limit, so a handler that hangs keeps its job."""
+    retry_for: Duration | None = None
+    """From its first start, how long it may be put back before it is dead. Default: 24 hours."""
+    priority: int | None = None
+    """From -9 to 9, highest first. It orders only the jobs that a lane holds back."""
+    run_again: bool = False
+    """If the work is running, run it once more afterwards, with the newest such job."""
+    queue: str | None = None
+    """Where it is published, which the coordinator's `--allow-queue` must allow."""
+    raw: Raw | None = None
+    """Published in place of the job's JSON."""
+
+
+def encode(job: Job) -> Json:
+    if not isinstance(job, Job):
+        raise TypeError(f"expected a Job, not {type(job).__name__}; write Job(url, worker=...)")
+    fields = {
+        name: value if name == "payload" else _option(value)
+        for name, value in vars(job).items()
+        if value is not None and (value is not False or name == "payload")
+    }
+    return _wire.encode(fields)
+
+
+def _option(value: object) -> object:
+    match value:
+        case timedelta():
+            return value.total_seconds()
+        case datetime():
+            return value.astimezone(UTC).isoformat(timespec="milliseconds")
+        case Raw(body, content_type=content_type, headers=headers):
+            text = base64.b64encode(body).decode()
+            return {"body": text, "content_type": content_type, "headers": dict(headers)}
+    return value

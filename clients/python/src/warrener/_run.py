@@ -1,0 +1,81 @@
+"""What a handler is given, and what it gives back."""
+
+import threading
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+from . import _answers, _wire
+from ._answers import Flow
+from ._client import Client
+from ._wire import Fields
+
+_ERROR_CHARACTERS = 4096
+
+
+class Run:
+    """One run of a job."""
+
+    def __init__(self, client: Client, job: Fields, start: Fields) -> None:
+        self.client = client
+        """The worker's client, to submit more jobs with."""
+        self.url: str = job["url"]
+        self.processor: str = job.get("processor", "")
+        self.payload: Any = job.get("payload")
+        self.previous: Any = job.get("previous")
+        """In a chain, the result of the step before."""
+        self.key: str = start["key"]
+        self.token: int = start["token"]
+        """Greater than every earlier run's, so a store can refuse the writes of an older one."""
+        self.ticket: str | None = job.get("ticket")
+        """The same for all runs of one accepted job. With `key`, it makes an idempotency key."""
+        self.attempt: int = start["attempt"]
+        """1 + the failures so far."""
+        self.crashes: int = start.get("crashes", 0)
+        """How many workers have died while they ran it."""
+        self.revoked = threading.Event()
+        """Set when the claim is taken away or the worker halts. What the handler returns is then
+        ignored. An async handler is also cancelled; a blocking one should check this."""
+        flow = job.get("flow")
+        self.flow_id: str | None = flow["id"] if flow else None
+        """In a flow's callback, that flow."""
+        self.flow: Flow | None = _answers.finished(flow) if flow else None
+        """In a flow's callback, how its members ended."""
+
+    def __repr__(self) -> str:
+        return f"<Run {self.url!r} attempt={self.attempt} token={self.token}>"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How a run ended. A handler that returns anything else is done, with that as its result."""
+
+    _op: str
+    _fields: Fields
+
+    @classmethod
+    def done(cls, result: Any = None) -> "Outcome":
+        """The result is kept if it is at most 64 KiB of JSON."""
+        return cls("done", {"result": _wire.result(result)})
+
+    @classmethod
+    def throttled(cls, retry_after: str | float | timedelta | None = None) -> "Outcome":
+        """Pauses the job's lane for all workers, by a `Retry-After` header or for some seconds."""
+        seconds = _wire.duration(retry_after)
+        text = _wire.encode(_clip(seconds) if isinstance(seconds, str) else seconds)
+        return cls("throttled", {"retry_after": None if seconds is None else text})
+
+    @classmethod
+    def fail(cls, error: object, *, permanent: bool = False) -> "Outcome":
+        """Spends an attempt, as an exception does. A permanent failure is not retried."""
+        return cls("fail", {"error": _clip(str(error)) or "failed", "permanent": bool(permanent)})
+
+    @classmethod
+    def released(cls) -> "Outcome":
+        """Puts the job back in its queue, with no attempt spent."""
+        return cls("release", {})
+
+
+def _clip(text: str) -> str:
+    # Text from a file name or a socket can hold lone surrogates, which are not UTF-8.
+    return text[:_ERROR_CHARACTERS].encode(errors="backslashreplace").decode()

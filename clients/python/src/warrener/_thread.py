@@ -1,0 +1,109 @@
+"""The thread that a connection lives on, so that no handler can stop its heartbeats."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import logging
+import threading
+from collections.abc import Callable, Coroutine, Generator
+from typing import Any, Generic, TypeVar
+
+from ._errors import Error
+
+T = TypeVar("T")
+
+log = logging.getLogger("warrener")
+
+CLOSED = "the client is closed; connect a new one"
+
+
+class Reply(Generic[T]):
+    """A call that is on its way. `await` it in async code, or `wait()` for it in blocking code."""
+
+    def __init__(self, future: concurrent.futures.Future[T]) -> None:
+        self._future = future
+        self._claimed = False
+
+    def __await__(self) -> Generator[Any, None, T]:
+        self._claimed = True
+        return asyncio.wrap_future(self._future).__await__()
+
+    def wait(self) -> T:
+        """Blocks until the answer comes, or the call's deadline passes."""
+        self._claimed = True
+        try:
+            return self._future.result()
+        finally:
+            self._future.cancel()
+
+    def __del__(self) -> None:
+        if not self._claimed:
+            self._future.add_done_callback(_log_failure)
+
+
+def _log_failure(future: concurrent.futures.Future[Any]) -> None:
+    if not future.cancelled() and (error := future.exception()):
+        log.error("a call that nobody waited for has failed: %s", error)
+
+
+class Thread:
+    """An event loop on a daemon thread."""
+
+    def __init__(self) -> None:
+        self.loop = asyncio.new_event_loop()
+        self._stopped = False
+        # Reentrant, because the garbage collector may release a claim at any moment.
+        self._lock = threading.RLock()
+        threading.Thread(target=self._run, name="warrener", daemon=True).start()
+
+    def start(self, work: Coroutine[Any, Any, T]) -> Reply[T]:
+        with self._lock:
+            if not self._stopped:
+                return Reply(asyncio.run_coroutine_threadsafe(work, self.loop))
+        work.close()
+        raise Error(CLOSED)
+
+    def soon(self, action: Callable[[], object]) -> None:
+        """Safe in a signal handler, and does nothing once the thread has ended."""
+        soon(self.loop, action)
+
+    def stop(self) -> None:
+        with self._lock:
+            if not self._stopped:
+                self._stopped = True
+                self.soon(self.loop.stop)
+
+    def _run(self) -> None:
+        self.loop.run_forever()
+        # Whatever is left ends by itself once the connection has closed, or is cancelled.
+        for patience_seconds in (1, 1, 1):
+            if tasks := asyncio.all_tasks(self.loop):
+                self.loop.run_until_complete(asyncio.wait(tasks, timeout=patience_seconds))
+            for task in tasks:
+                task.cancel()
+        self.loop.run_until_complete(asyncio.sleep(0))
+        self.loop.close()
+
+
+def soon(loop: asyncio.AbstractEventLoop, action: Callable[[], object]) -> None:
+    with contextlib.suppress(RuntimeError):
+        loop.call_soon_threadsafe(action)
+
+
+class Changes:
+    """Lets tasks on one loop wait for a condition on state that others change."""
+
+    def __init__(self) -> None:
+        self._event = asyncio.Event()
+
+    def notify(self) -> None:
+        self._event.set()
+        self._event.clear()
+
+    async def until(self, condition: Callable[[], object], seconds: float | None = None) -> bool:
+        """False if the time ran out first."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while not condition():
+                    await self._event.wait()
+        return bool(condition())

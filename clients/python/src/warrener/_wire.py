@@ -1,0 +1,100 @@
+"""JSON as the coordinator reads and writes it."""
+
+import json
+import re
+from collections.abc import Iterable
+from datetime import timedelta
+from decimal import Decimal
+from itertools import accumulate
+from typing import Any, NoReturn
+
+from ._errors import Refused
+from ._thread import log
+
+# The rest of a message's 4 MiB is left for call ids and the punctuation of a batch.
+BATCH_BYTES = (4 << 20) - (64 << 10)
+BATCH_CALLS = 1_000
+DEPTH = 64
+PAYLOAD_BYTES = 256 << 10
+RESULT_BYTES = 64 << 10
+URL_BYTES = 16 << 10
+
+Duration = float | str | timedelta
+"""Seconds, text such as "15m", or a timedelta."""
+
+Fields = dict[str, Any]
+
+_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"')
+_BRACKET = re.compile(rb"[][{}]")
+
+
+class Json(bytes):
+    """Text that is JSON already, and goes into a call untouched."""
+
+
+def _reject_constant(name: str) -> NoReturn:
+    raise ValueError(f"{name} is not JSON")
+
+
+def _integer(digits: str) -> int:
+    # `int` refuses long text, and one such result must not spoil a batch of answers.
+    return int(digits) if len(digits) < 600 else int(Decimal(digits))
+
+
+_ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+_DECODER = json.JSONDecoder(parse_constant=_reject_constant, parse_int=_integer)
+
+
+def encode(value: object) -> Json:
+    return Json(_ENCODER.encode(value).encode())
+
+
+def decode(text: bytes) -> Any:
+    try:
+        return _DECODER.decode(text.decode())
+    except RecursionError:
+        raise ValueError("the JSON nests too deeply") from None
+
+
+def array(items: Iterable[bytes]) -> Json:
+    return Json(b"[%s]" % b",".join(items))
+
+
+def extend(text: bytes, /, **fields: object) -> Json:
+    """An object that is not empty, with more fields. Those that are None are left out."""
+    added = (
+        b',"%s":%s' % (name.encode(), value if isinstance(value, Json) else encode(value))
+        for name, value in fields.items()
+        if value is not None
+    )
+    return Json(b"".join([text.rstrip()[:-1], *added, b"}"]))
+
+
+def call(op: str, **fields: object) -> Json:
+    """A call, checked against the limits for which the coordinator refuses a whole batch."""
+    text = extend(b'{"op":"%s"}' % op.encode(), **fields)
+    if len(text) > BATCH_BYTES:
+        raise Refused("too_large", f"this `{op}` does not fit a 4 MiB message; send less at once")
+    if nests_deeper(text, DEPTH):
+        raise Refused("too_large", f"a call nests at most {DEPTH} levels deep; flatten it")
+    return text
+
+
+def result(value: object) -> Json | None:
+    """A report never fails for size, so a result that the coordinator would drop is not sent."""
+    text = encode(value)
+    if len(text) > RESULT_BYTES or nests_deeper(text, DEPTH - 2):
+        log.warning("dropping a result that is over 64 KiB, or over 62 levels deep")
+        return None
+    return None if value is None else text
+
+
+def nests_deeper(text: bytes, limit: int) -> bool:
+    if text.count(b"[") + text.count(b"{") <= limit:
+        return False
+    steps = (1 if bracket in b"[{" else -1 for bracket in _BRACKET.findall(_STRING.sub(b"", text)))
+    return any(depth > limit for depth in accumulate(steps))
+
+
+def duration(value: Duration | None) -> float | str | None:
+    return value.total_seconds() if isinstance(value, timedelta) else value

@@ -1,0 +1,110 @@
+"""The worker, and its two ways to stop."""
+
+import asyncio
+import contextlib
+import signal
+import threading
+from collections.abc import Callable, Iterator
+
+from ._client import Client
+from ._errors import Error
+from ._handler import Handler
+from ._run import Run
+from ._shift import Shift
+
+_MOST_CONCURRENCY = 65_535
+
+
+class Worker:
+    """Runs the jobs of one kind of worker."""
+
+    def __init__(
+        self,
+        client: Client,
+        worker: str = "default",
+        *,
+        concurrency: int = 1,
+        close_within: float = 30,
+        signals: bool = True,
+    ) -> None:
+        """
+        Args:
+            worker: The `worker` of the jobs that it takes.
+            concurrency: Jobs at once: tasks for an async handler, threads for a blocking one.
+            close_within: Seconds that `close` waits for running jobs before it halts.
+            signals: Whether the first SIGTERM or Ctrl-C closes it, and the second halts it.
+        """
+        if not 1 <= concurrency <= _MOST_CONCURRENCY:
+            raise ValueError(f"`concurrency` is from 1 to {_MOST_CONCURRENCY:,}")
+        self._client, self._worker, self._concurrency = client, worker, concurrency
+        self._close_within, self._signals = close_within, signals
+        self._shift: Shift | None = None
+        self._is_closed = False
+
+    async def run(self, handler: Callable[[Run], object]) -> None:
+        """Calls `handler`, async or blocking, for each job, until the worker is closed or halted.
+
+        It outlasts the loss of the broker or the coordinator. Cancelling it halts the worker.
+        """
+        if self._shift:
+            raise Error("a Worker runs once; make another")
+        runner = Handler(handler, self._concurrency)
+        shift = self._shift = Shift(self._client, self._worker, self._concurrency, runner)
+        if self._is_closed:
+            return
+        with contextlib.closing(runner), _on_signal(self._stop) if self._signals else _NOTHING:
+            ended = asyncio.ensure_future(self._client._thread.start(shift.run(self._close_within)))
+            try:
+                await asyncio.shield(ended)
+            except asyncio.CancelledError:
+                self.halt()
+                await ended
+                raise
+
+    def close(self) -> None:
+        """Takes no more jobs, and lets the running ones finish. Safe from any thread."""
+        self._is_closed = True
+        if self._shift:
+            self._client._thread.soon(self._shift.close)
+
+    def halt(self) -> None:
+        """Cancels the running jobs and gives them back, with no attempt spent."""
+        self._is_closed = True
+        if self._shift:
+            self._client._thread.soon(self._shift.halt)
+
+    def _stop(self) -> None:
+        if self._is_closed:
+            self.halt()
+        else:
+            self.close()
+
+
+_NOTHING = contextlib.nullcontext()
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+# Of every running worker, since a process has one handler per signal.
+_stoppers: list[Callable[[], None]] = []
+_restore = contextlib.ExitStack()
+
+
+@contextlib.contextmanager
+def _on_signal(stop: Callable[[], None]) -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    if not _stoppers:
+        # Not the loop's signal handlers, which a handler that blocks the loop would delay.
+        for number in _SIGNALS:
+            _restore.callback(signal.signal, number, signal.signal(number, _stop_all))
+    _stoppers.append(stop)
+    try:
+        yield
+    finally:
+        _stoppers.remove(stop)
+        if not _stoppers:
+            _restore.close()
+
+
+def _stop_all(*_signal: object) -> None:
+    for stop in _stoppers:
+        stop()
