@@ -1,0 +1,103 @@
+//! The coordinator as a command sees it: a refusal is an error, and a listing is a stream.
+
+use anyhow::{Context, Result, bail};
+use futures_util::{Stream, TryStreamExt, stream};
+use serde::de::DeserializeOwned;
+
+use super::Global;
+use crate::{
+    amqp::Broker,
+    client::{Client, Error},
+    protocol::{Answer, Call, Namespace, State, Status, limits, listing::Overview},
+};
+
+/// Makes the call for a page, from its `after` and `count`.
+pub(super) trait Listing: Fn(Option<String>, Option<u32>) -> Call {}
+
+impl<F: Fn(Option<String>, Option<u32>) -> Call> Listing for F {}
+
+#[derive(Clone)]
+pub(super) struct Coordinator(Client);
+
+pub(super) struct Page<T> {
+    pub items: Vec<T>,
+    pub cursor: Option<String>,
+}
+
+impl Coordinator {
+    /// `command` names the connection in the management UI.
+    pub async fn reach(global: &Global, command: &str) -> Result<Coordinator> {
+        Coordinator::reach_at(global.broker()?, global.namespace.clone(), command).await
+    }
+
+    pub async fn reach_at(broker: Broker, namespace: Namespace, command: &str) -> Result<Self> {
+        Ok(Coordinator(Client::open(broker, namespace, command).await?))
+    }
+
+    /// For a command that is one call.
+    pub async fn once(global: &Global, call: Call) -> Result<Answer> {
+        Coordinator::reach(global, call.op()).await?.ask(call).await
+    }
+
+    pub async fn ask(&self, call: Call) -> Result<Answer> {
+        let answer = self.0.call(call).await?;
+        if answer.status == Status::Error {
+            bail!(Error::unexpected(answer));
+        }
+        Ok(unaddressed(answer))
+    }
+
+    /// The answers in order. Here a refusal is an answer, so that it spoils no other call.
+    pub async fn ask_all(&self, calls: Vec<Call>) -> Result<Vec<Answer>> {
+        Ok(self.0.call_all(calls).await?.into_iter().map(unaddressed).collect())
+    }
+
+    pub async fn overview(&self) -> Result<Overview> {
+        let overview = self.ask(Call::Status {}).await?.overview;
+        overview.context("the answer has no overview")?.decode().context(OTHER_VERSION)
+    }
+
+    /// How many works are in a state.
+    pub async fn count(&self, state: State) -> Result<u64> {
+        let states = self.ask(Call::Stats {}).await?.states.unwrap_or_default();
+        Ok(states.get(&state).copied().unwrap_or(0))
+    }
+
+    pub async fn page<T: DeserializeOwned>(&self, call: Call) -> Result<Page<T>> {
+        let Answer { items, cursor, .. } = self.ask(call).await?;
+        let items = items.map_or(Ok(Vec::new()), |items| items.decode()).context(OTHER_VERSION)?;
+        Ok(Page { items, cursor })
+    }
+
+    /// Every page of a listing, each fetched when the one before has been taken.
+    pub fn pages<T: DeserializeOwned>(
+        &self,
+        after: Option<String>,
+        listing: impl Listing,
+    ) -> impl Stream<Item = Result<Vec<T>>> + Unpin {
+        Box::pin(stream::try_unfold(Some(after), move |next| {
+            let call = next.map(|after| listing(after, Some(limits::PAGE_ITEMS as u32)));
+            async move {
+                let Some(call) = call else { return Ok(None) };
+                let Page { items, cursor } = self.page(call).await?;
+                Ok(Some((items, cursor.map(Some))))
+            }
+        }))
+    }
+
+    pub fn items<T: DeserializeOwned>(
+        &self,
+        after: Option<String>,
+        listing: impl Listing,
+    ) -> impl Stream<Item = Result<T>> + Unpin {
+        let each = |page: Vec<T>| stream::iter(page.into_iter().map(Ok));
+        self.pages(after, listing).map_ok(each).try_flatten()
+    }
+}
+
+/// Without what matched it to its call, which means nothing to a reader.
+fn unaddressed(answer: Answer) -> Answer {
+    Answer { call_id: None, index: None, ..answer }
+}
+
+const OTHER_VERSION: &str = "the answer cannot be read; use the coordinator's version of warrener";
