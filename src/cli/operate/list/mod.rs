@@ -87,7 +87,7 @@ fn sample(lines: &mut Lines<impl Read>, layout: &Layout) -> Result<Vec<Line>> {
     while sample.len() < SAMPLE_LINES
         && let Some(line) = lines.next()?
     {
-        if line.trimmed().is_empty() || (line.is_comment() && !table::may_be_row(line)) {
+        if line.trimmed().is_empty() || (line.is_comment() && !table::may_be_row(&line)) {
             continue;
         }
         let text = line.trimmed();
