@@ -4,6 +4,8 @@ mod amqp;
 mod cli;
 mod client;
 mod protocol;
+mod rows;
+mod rules;
 mod worker;
 
 #[doc(hidden)]

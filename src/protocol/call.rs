@@ -107,6 +107,7 @@ calls! {
     "list_dead" => ListDead { after: Option<String>, count: Option<u32> }
     "list_flows" => ListFlows { after: Option<String>, count: Option<u32> }
     "list_schedules" => ListSchedules { after: Option<String>, count: Option<u32> }
+    "transfer" => Transfer { step: Json }
 }
 
 impl Call {
@@ -128,7 +129,7 @@ impl Call {
 
     /// Whether it is taken only from the operators' exchange.
     pub fn is_admin(&self) -> bool {
-        matches!(self, Call::Status {}) || self.op().starts_with("list_")
+        matches!(self, Call::Status {} | Call::Transfer { .. }) || self.op().starts_with("list_")
     }
 
     /// Whether it must be sent alone: a batch of pages would have no useful bound.

@@ -12,6 +12,7 @@ pub(crate) mod limits;
 pub(crate) mod listing;
 mod namespace;
 mod time;
+pub(crate) mod transfer;
 
 pub(crate) use answer::{Answer, Refusal, Status};
 pub use answer::{Counts, ErrorCode, FlowState, State};

@@ -1,0 +1,1 @@
+//! The `transfer` call, and the lines of an export.

@@ -1,0 +1,50 @@
+//! The row of a call that waits for its answer.
+
+use serde::{Deserialize, Serialize};
+
+use super::Name;
+use crate::protocol::{Json, Key, Time, Token};
+
+/// The work that it waits on, and its place in that line.
+pub(crate) type WaiterId = (Key, Token);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Waiter {
+    pub asker: Asker,
+    pub wish: Wish,
+    pub job: Json,
+    pub until: Time,
+}
+
+/// The calls that can wait.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Wish {
+    Request,
+    Submit,
+    Start,
+    Result,
+}
+
+/// Who made a call, and how its answer is addressed.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Asker {
+    pub reply_to: Option<Name>,
+    pub correlation_id: Option<Name>,
+    /// Its place in a batch.
+    pub index: Option<u32>,
+    pub call_id: Option<Name>,
+}
+
+/// What makes two calls of one caller the same call.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct CallId(Name, Option<u32>);
+
+impl Asker {
+    /// `None` for a call with no name at all, which nothing can repeat.
+    pub fn call(&self) -> Option<CallId> {
+        match &self.call_id {
+            Some(name) => Some(CallId(name.clone(), None)),
+            None => Some(CallId(self.correlation_id.clone()?, self.index)),
+        }
+    }
+}

@@ -1,0 +1,55 @@
+//! What an operator can choose.
+
+use wildmatch::WildMatch;
+
+use crate::protocol::{Namespace, Span, check_worker};
+
+/// `warrener serve --help` explains each.
+#[derive(Clone, Debug)]
+pub(crate) struct Settings {
+    pub namespace: Namespace,
+    /// This coordinator's name.
+    pub name: String,
+    pub fresh_for: Span,
+    pub claim_for: Span,
+    pub queued_for: Span,
+    pub dead_for: Span,
+    pub max_pause: Span,
+    pub max_stored_bytes: u64,
+    pub allowed_queues: Vec<WildMatch>,
+    pub learning: bool,
+    pub breaker: bool,
+}
+
+impl Default for Settings {
+    fn default() -> Settings {
+        Settings {
+            namespace: Namespace::default(),
+            name: String::new(),
+            fresh_for: Span::hours(24),
+            claim_for: Span::seconds(30),
+            queued_for: Span::hours(24),
+            dead_for: Span::hours(14 * 24),
+            max_pause: Span::hours(1),
+            max_stored_bytes: 1 << 30,
+            allowed_queues: Vec::new(),
+            learning: true,
+            breaker: true,
+        }
+    }
+}
+
+impl Settings {
+    /// No glob opens the namespace's own queues, nor those that look like another's inbox or
+    /// journal: a job there would be taken for a call or a record.
+    pub fn allows_queue(&self, queue: &str) -> bool {
+        if self.namespace.local(queue).is_some() {
+            return self.namespace.worker_of(queue).is_some_and(|name| check_worker(name).is_ok());
+        }
+        let guarded = queue.starts_with("amq.")
+            || matches!(queue.split_once('.'), Some((_, "rpc" | "journal")));
+        self.allowed_queues
+            .iter()
+            .any(|glob| if guarded { glob.pattern() == queue } else { glob.matches(queue) })
+    }
+}
