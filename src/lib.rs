@@ -3,9 +3,14 @@
 mod amqp;
 mod cli;
 mod client;
+mod journal;
 mod protocol;
+mod replica;
 mod rows;
 mod rules;
+mod server;
+#[cfg(test)]
+mod simulator;
 mod worker;
 
 #[doc(hidden)]

@@ -1,6 +1,8 @@
 //! Publishing, confirming, consuming and acking.
 
 use std::{
+    future::pending,
+    pin::pin,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -90,12 +92,36 @@ impl Channel {
     /// Publishes as mandatory, and waits for each message's fate. Only one such call may be in
     /// flight on a channel, and a channel whose call was abandoned must be dropped.
     pub async fn publish_confirmed(&self, messages: &[Message]) -> Result<Vec<Fate>> {
-        let first_id = message_ids(messages.len());
-        let mut fates = Vec::with_capacity(messages.len());
-        let mut returns = Vec::new();
-        for confirm in self.write(messages, Some(first_id)).await? {
-            let confirmation = confirm.await?;
-            fates.push(if confirmation.is_ack() { Fate::Routed } else { Fate::Nacked });
+        Ok(self.publish_until(messages, pending()).await?.into_iter().flatten().collect())
+    }
+
+    /// Likewise, but a message that is not confirmed in time has no fate.
+    pub async fn publish_within(
+        &self,
+        messages: &[Message],
+        time: Duration,
+    ) -> Result<Vec<Option<Fate>>> {
+        self.publish_until(messages, tokio::time::sleep(time)).await
+    }
+
+    async fn publish_until(
+        &self,
+        messages: &[Message],
+        late: impl Future<Output = ()>,
+    ) -> Result<Vec<Option<Fate>>> {
+        let (first_id, mut late) = (message_ids(messages.len()), pin!(maybe_done(late)));
+        let (mut fates, mut returns) = (vec![None; messages.len()], Vec::new());
+        let confirms = tokio::select! {
+            confirms = self.write(messages, Some(first_id)) => confirms?,
+            () = &mut late => Vec::new(),
+        };
+        for (confirm, fate) in confirms.into_iter().zip(&mut fates) {
+            let confirmation = tokio::select! {
+                biased;
+                confirmation = confirm => confirmation?,
+                () = &mut late => continue,
+            };
+            *fate = Some(if confirmation.is_ack() { Fate::Routed } else { Fate::Nacked });
             returns.extend(confirmation.take_message());
         }
         // lapin can attach a return to another message's confirm, so go by the return's own id.
@@ -104,7 +130,7 @@ impl Channel {
             let id = id.and_then(|id| id.as_str().parse::<u64>().ok());
             let index = id.and_then(|id| usize::try_from(id.checked_sub(first_id)?).ok());
             if let Some(fate) = index.and_then(|index| fates.get_mut(index)) {
-                *fate = Fate::Returned;
+                *fate = Some(Fate::Returned);
             }
         }
         Ok(fates)

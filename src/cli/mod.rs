@@ -4,6 +4,8 @@ mod bench;
 mod demo;
 mod global;
 mod operate;
+mod repair;
+mod serve;
 mod signals;
 mod work;
 
@@ -25,9 +27,11 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    Serve(serve::Args),
     Work(work::Args),
     #[command(flatten)]
     Operate(operate::Command),
+    Repair(repair::Args),
     Demo(demo::Args),
     Bench(bench::Args),
 }
@@ -57,6 +61,8 @@ fn run(global: &Global, command: Command) -> anyhow::Result<ExitCode> {
     let runtime = tokio::runtime::Runtime::new()?;
     let ended = runtime.block_on(async {
         match command {
+            Command::Serve(args) => args.run(global).await,
+            Command::Repair(args) => args.run(global).await,
             Command::Work(args) => args.run(global).await,
             Command::Operate(command) => command.run(global).await,
             Command::Demo(args) => args.run(global).await,

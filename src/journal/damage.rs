@@ -1,0 +1,21 @@
+//! What stops a coordinator, because going on would be a guess.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub(crate) enum Damage {
+    #[error(
+        "the journal's record at offset {offset} is damaged; stop every coordinator and run \
+         `warrener repair`, which keeps all that is readable"
+    )]
+    Unreadable { offset: u64 },
+    #[error(
+        "the journal's records before offset {first} were trimmed while they were still needed; \
+         remove any policy that sets max-age or max-length-bytes on it, then run `warrener \
+         repair`, which keeps all that is left"
+    )]
+    Trimmed { first: u64 },
+    #[error(
+        "the journal's record at offset {offset} has format {version}, which is newer than this \
+         program; upgrade Warrener"
+    )]
+    Newer { offset: u64, version: u8 },
+}

@@ -1,0 +1,106 @@
+//! Prometheus metrics, and the routes for liveness and readiness. No label holds a user's text.
+
+use axum::{
+    Router,
+    extract::State,
+    http::{StatusCode, header::CONTENT_TYPE},
+    response::IntoResponse,
+    routing::get,
+};
+use prometheus_client::{
+    encoding::text::encode,
+    metrics::{counter::ConstCounter, family::Family, gauge::ConstGauge, gauge::Gauge},
+    registry::Registry,
+};
+use tokio::sync::watch;
+
+use crate::protocol::listing::{Overview, Totals};
+
+const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+/// A coordinator as it was within the last second.
+#[derive(Clone, Default)]
+pub(crate) struct Health {
+    /// It leads, or could at once.
+    pub(super) is_ready: bool,
+    pub(super) is_blocked: bool,
+    pub(super) epoch: u64,
+    pub(super) stored_bytes: u64,
+    /// While it leads.
+    pub(super) overview: Option<Overview>,
+}
+
+type Latest = State<watch::Receiver<Health>>;
+
+pub(crate) fn routes(health: watch::Receiver<Health>) -> Router {
+    Router::new()
+        .route("/metrics", get(metrics))
+        .route("/live", get(async || "live\n"))
+        .route("/ready", get(ready))
+        .with_state(health)
+}
+
+async fn ready(health: Latest) -> impl IntoResponse {
+    match &*health.borrow() {
+        Health { overview: Some(_), .. } => (StatusCode::OK, "leading\n"),
+        Health { is_ready: true, .. } => (StatusCode::OK, "standing by\n"),
+        _ => (StatusCode::SERVICE_UNAVAILABLE, "connecting, or reading the journal\n"),
+    }
+}
+
+async fn metrics(health: Latest) -> impl IntoResponse {
+    let mut text = String::new();
+    // Writing to a string cannot fail.
+    let _ = encode(&mut text, &registry(&health.borrow()));
+    ([(CONTENT_TYPE, OPEN_METRICS)], text)
+}
+
+fn registry(health: &Health) -> Registry {
+    let mut registry = Registry::with_prefix("warrener");
+    let mut gauge = |name, help, value: u64| registry.register(name, help, ConstGauge::new(value));
+    gauge("ready", "Whether it leads or stands by", health.is_ready.into());
+    gauge("leading", "Whether it leads", health.overview.is_some().into());
+    gauge("blocked", "Whether a broker alarm blocks it", health.is_blocked.into());
+    gauge("epoch", "The current leader's epoch", health.epoch);
+    gauge("stored_bytes", "All stored state", health.stored_bytes);
+    let Some(overview) = &health.overview else {
+        return registry;
+    };
+    let lag = overview.standbys.iter().map(|standby| standby.lag).max().unwrap_or(0);
+    gauge("max_stored_bytes", "The limit on stored state", overview.max_stored_bytes);
+    gauge("standbys", "Coordinators that stand by", overview.standbys.len() as u64);
+    gauge("standby_lag_records", "How far the slowest standby is behind", lag);
+    gauge("hears_events", "Whether the broker's events reach it", overview.hears_events.into());
+    gauge("callers", "Callers that hold a claim or wait for one", overview.callers);
+    gauge("waiters", "Calls that wait", overview.waiters);
+    gauge("lanes", "Lanes with jobs or settings", overview.lanes);
+    gauge("flows", "Chains and groups", overview.flows);
+    gauge("schedules", "Schedules", overview.schedules);
+
+    let works = Family::<[(&str, String); 1], Gauge>::default();
+    for (state, count) in &overview.states {
+        let count = i64::try_from(*count).unwrap_or(i64::MAX);
+        works.get_or_create(&[("state", state.to_string())]).set(count);
+    }
+    registry.register("works", "Works, by state", works);
+    register_totals(&mut registry, overview.totals);
+    registry
+}
+
+fn register_totals(registry: &mut Registry, totals: Totals) {
+    for (name, help, total) in [
+        ("calls", "Calls taken", totals.calls),
+        ("errors", "Calls refused with an error", totals.errors),
+        ("granted", "Requests granted", totals.granted),
+        ("accepted", "Jobs accepted", totals.accepted),
+        ("duplicates", "Duplicates refused", totals.duplicates),
+        ("started", "Runs started", totals.started),
+        ("done", "Works reported done", totals.done),
+        ("failed", "Runs that failed", totals.failed),
+        ("throttled", "Runs that were throttled", totals.throttled),
+        ("dead", "Jobs given up on", totals.dead),
+        ("deaths", "Callers found dead", totals.deaths),
+    ] {
+        registry.register(name, help, ConstCounter::new(total));
+    }
+}

@@ -1,0 +1,68 @@
+//! Declaring and measuring work queues.
+
+use std::{
+    collections::HashSet,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+};
+
+use super::Config;
+use crate::{
+    amqp::{
+        self, Link,
+        topology::{self, Queue},
+    },
+    protocol::Namespace,
+};
+
+const REMEMBERED: usize = 10_000;
+
+pub(super) struct Queues {
+    /// It never publishes, so a worker can get its queue during an alarm.
+    link: Arc<Link>,
+    pub namespace: Namespace,
+    /// Workers whose queues this coordinator has declared.
+    declared: Mutex<HashSet<String>>,
+    /// A second declare can return while the first is still starting the queue.
+    declaring: tokio::sync::Mutex<()>,
+}
+
+impl Queues {
+    pub fn new(config: &Config) -> Queues {
+        Queues {
+            link: config.link("work queues"),
+            namespace: config.settings.namespace.clone(),
+            declared: Mutex::default(),
+            declaring: tokio::sync::Mutex::default(),
+        }
+    }
+
+    /// Always asks the broker: the queue may have been deleted.
+    pub async fn declare(&self, worker: &str) -> amqp::Result<()> {
+        let _alone = self.declaring.lock().await;
+        let queue = Queue::work(&self.namespace, worker);
+        topology::ensure(&*self.link.connection().await?, &queue).await?;
+        let mut declared = self.declared();
+        if declared.len() == REMEMBERED {
+            declared.clear();
+        }
+        declared.insert(worker.into());
+        Ok(())
+    }
+
+    pub async fn declare_once(&self, worker: &str) -> amqp::Result<()> {
+        let is_declared = self.declared().contains(worker);
+        if is_declared { Ok(()) } else { self.declare(worker).await }
+    }
+
+    /// How many messages are ready. A queue that does not exist has none.
+    pub async fn measure(&self, queue: &str) -> amqp::Result<u32> {
+        match self.link.channel().await?.measure(queue).await {
+            Err(amqp::Error::NotFound(why)) if why.contains("no queue") => Ok(0),
+            measured => measured.map(|(ready, _)| ready),
+        }
+    }
+
+    fn declared(&self) -> MutexGuard<'_, HashSet<String>> {
+        self.declared.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

@@ -1,0 +1,17 @@
+//! Faults planted in the real code, to show that the simulator can fail.
+
+use std::cell::Cell;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Planted {
+    NoEpochCheck,
+    AnswerBeforeReadBack,
+}
+
+thread_local!(static PLANTED: Cell<Option<Planted>> = const { Cell::new(None) });
+
+impl Planted {
+    pub fn is_in(self) -> bool {
+        PLANTED.get() == Some(self)
+    }
+}
