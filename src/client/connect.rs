@@ -1,11 +1,11 @@
 //! Opening a client.
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{env, fmt, fs, sync::Arc, time::Duration};
 
 use super::{Client, Error, Patience, Result, session::Session, switchboard::Switchboard};
 use crate::{
     amqp::{self, Broker, Tls},
-    protocol::{Namespace, clip},
+    protocol::{Namespace, Span, clip},
 };
 
 /// The settings of a connection, from [`Client::builder`].
@@ -42,6 +42,38 @@ impl Client {
         Client::builder(urls).connect().await
     }
 
+    /// Connects as the `warrener` command does, by `WARRENER_AMQP_URL`, `WARRENER_NAMESPACE`,
+    /// `WARRENER_HEARTBEAT`, `WARRENER_PASSWORD_FILE` and `WARRENER_TLS_*`. With none of them
+    /// set, that is as guest to localhost.
+    ///
+    /// # Errors
+    ///
+    /// As [`ClientBuilder::connect`].
+    pub async fn from_env() -> Result<Client> {
+        let urls = variable("WARRENER_AMQP_URL")?;
+        let heartbeat = variable("WARRENER_HEARTBEAT")?.map(|text| text.parse::<Span>());
+        let heartbeat = heartbeat.transpose().map_err(|why| invalid("WARRENER_HEARTBEAT", why))?;
+        let password = file("WARRENER_PASSWORD_FILE")?;
+        let identity = match (file("WARRENER_TLS_CERT")?, file("WARRENER_TLS_KEY")?) {
+            (Some(certificate), Some(key)) => Some((certificate.into(), key.into())),
+            (None, None) => None,
+            _ => {
+                return Err(invalid(
+                    "WARRENER_TLS_CERT",
+                    "set WARRENER_TLS_KEY with it, or neither",
+                ));
+            }
+        };
+        let builder = ClientBuilder {
+            namespace: variable("WARRENER_NAMESPACE")?,
+            heartbeat: heartbeat.map(Duration::from),
+            password: password.map(|line| line.trim_end_matches(['\r', '\n']).to_owned()),
+            tls: Tls { authority: file("WARRENER_TLS_CA")?, identity },
+            ..Client::builder(urls.as_deref().unwrap_or(Broker::DEFAULT_URL))
+        };
+        builder.connect().await
+    }
+
     /// As [`connect`](Client::connect), with settings.
     pub fn builder(urls: &str) -> ClientBuilder {
         ClientBuilder {
@@ -63,6 +95,21 @@ impl Client {
         let open = Arc::new(board.closing.clone().drop_guard());
         Ok(Client { board, _open: open, patience: Patience::Usual, wait: None })
     }
+}
+
+fn variable(name: &str) -> Result<Option<String>> {
+    let text = env::var_os(name).map(std::ffi::OsString::into_string).transpose();
+    text.map_err(|_| invalid(name, "it is not UTF-8"))
+}
+
+/// The text of the file that a variable names.
+fn file(name: &str) -> Result<Option<String>> {
+    let text = env::var_os(name).map(fs::read_to_string).transpose();
+    text.map_err(|error| invalid(name, format_args!("cannot read its file: {error}")))
+}
+
+fn invalid(variable: &str, why: impl fmt::Display) -> Error {
+    Error::Invalid(format!("{variable}: {why}"))
 }
 
 impl ClientBuilder {

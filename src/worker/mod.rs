@@ -2,6 +2,8 @@
 
 mod feed;
 mod handler;
+pub(crate) mod http;
+pub(crate) mod program;
 mod run;
 mod shift;
 mod stop;
