@@ -50,9 +50,12 @@ class Calls:
         self._ids = map(str, itertools.count())
         self._on_unsent = on_unsent
 
-    def add(self, call: Call) -> None:
+    def check_room(self) -> None:
+        """Not for a worker's own calls: its concurrency bounds those, and they must get through."""
         if len(self.pending) >= _MOST_PENDING:
             raise Error(f"{_MOST_PENDING:,} calls await an answer; await some, or use submit_all")
+
+    def add(self, call: Call) -> None:
         call.id = next(self._ids)
         self.pending[call.id] = call
         call.answer.add_done_callback(lambda _: self._retire(call))

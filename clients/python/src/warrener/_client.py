@@ -110,6 +110,7 @@ class Client:
             answers: list[Answer] = []
             refusal = None
             for first in range(0, len(texts), _wire.BATCH_CALLS):
+                self._caller.calls.check_room()
                 chunk, deadline = texts[first : first + _wire.BATCH_CALLS], self._caller.deadline()
                 sent = [self._caller.send(Call(text, deadline, wait)) for text in chunk]
                 for answer in await asyncio.gather(*sent, return_exceptions=True):
@@ -270,6 +271,7 @@ class Client:
         claims = fields["job"] if op == "request" else None
 
         async def call() -> T:
+            self._caller.calls.check_room()
             sent = Call(text, deadline, fields.get("wait", 0), claims, alone=op == "members")
             try:
                 return read(await self._caller.send(sent))

@@ -206,9 +206,9 @@ class Shift:
         return ended.result() if ended.done() else Outcome.released()
 
     async def _report(self, job: Json, run: Run, outcome: Outcome) -> None:
-        """Outlasts reconnects and elections: only the end of the shift gives up on it."""
+        """Outlasts reconnects and elections: only closing the client gives up on it."""
         text = _wire.call(outcome._op, job=job, token=run.token, **outcome._fields)
-        answer = await self._caller.send(Call(text))
+        answer = await asyncio.shield(self._caller.send(Call(text)))
         if answer["status"] == "stale" and not run.revoked.is_set():
             log.warning("%r was taken over; its report is ignored", run, extra={"key": run.key})
 
