@@ -1,0 +1,91 @@
+"""Runs jobs on a private RabbitMQ cluster under seeded faults, and checks what happened."""
+
+import argparse
+import asyncio
+import dataclasses
+import json
+import logging
+import os
+import shutil
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+from . import plan
+from .checker import Checker, Limits
+from .rabbit import Cluster
+from .stage import Stage
+
+_SHOWN_VIOLATIONS = 20
+
+
+def _positive(text: str) -> int:
+    if (number := int(text)) < 1:
+        raise argparse.ArgumentTypeError("use 1 or more")
+    return number
+
+
+def _options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        "campaign/run", description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    for flag, default, meaning in [
+        ("--jobs", 100_000, "jobs, besides the callbacks"),
+        ("--faults", 100, "faults"),
+        ("--seconds", 300, "over which the jobs and the faults are spread"),
+        ("--patience", 150, "further seconds for everything to end"),
+        ("--nodes", 3, "RabbitMQ nodes"),
+        ("--seed", 1, "decides the jobs and the faults"),
+    ]:
+        parser.add_argument(flag, type=_positive, default=default, help=meaning, metavar="N")
+    parser.add_argument("--keep", action="store_true", help="keep logs and record after a pass too")
+    parser.set_defaults(binary=os.environ.get("WARRENER_BIN", "warrener"))
+    return parser.parse_args()
+
+
+def main() -> int:
+    options = _options()
+    logging.getLogger("aiormq").setLevel(logging.CRITICAL)
+    home, began = Path(tempfile.mkdtemp(prefix="warrener-campaign-")), time.monotonic()
+    print(f"starting {options.nodes} nodes; logs go to {home}", file=sys.stderr)
+    limits = Limits(plan.slow_rate(options.jobs, options.seconds), worker_concurrency=16, workers=4)
+    with Cluster(home / "cluster", options.nodes) as cluster:
+        status = json.loads(cluster.nodes[0].control("cluster_status", "--formatter", "json"))
+        if len(status["running_nodes"]) != options.nodes:
+            raise SystemExit(f"the nodes did not form one cluster; see {home}")
+        stage = Stage(options, limits, cluster.nodes, home)
+        record = asyncio.run(stage.run())
+
+    checker = Checker(stage.steps, limits, record)
+    violations = checker.violations()
+    figures = {
+        "rabbitmq": next(iter(status["versions"].values()))["rabbitmq_version"],
+        "seed": options.seed,
+        "jobs": options.jobs,
+        "flows": sum(bool(step.flow) for step in stage.steps),
+        "states": Counter(record.states.values()),
+        "faults": Counter(sorted(fault.kind for fault in record.faults)),
+        "runs": Counter(sorted(visit.worker or "unknown" for visit in record.visits)),
+        "repeats": sum(checker.repeats().values()),
+        "violations": Counter(violation.split(":")[0] for violation in violations),
+        "seconds": round(time.monotonic() - began),
+    }
+    print(json.dumps(figures))
+    for violation in violations[:_SHOWN_VIOLATIONS]:
+        print(violation, file=sys.stderr)
+    if violations or options.keep:
+        kept = dataclasses.asdict(record) | {"clock_offset": time.time() - time.monotonic()}
+        (home / "record.json").write_text(json.dumps(kept | {"violations": violations}))
+        print(f"the logs and record.json are in {home}", file=sys.stderr)
+    else:
+        shutil.rmtree(home)
+    return 1 if violations else 0
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,55 @@
+"""A process of the campaign, which reaches each broker node through a relay of its own."""
+
+import os
+import signal
+from pathlib import Path
+
+from .process import Tethered
+from .rabbit import Node
+from .relay import Relay
+
+NAMESPACE = "campaign"
+_HEARTBEAT_SECONDS = 3
+
+
+class Actor:
+    def __init__(self, name: str, command: list[str], nodes: list[Node], home: Path) -> None:
+        """It prefers the nodes in the order given."""
+        self.name, self.log = name, home / f"{name}.log"
+        self.relays = {node.name: Relay(node.port) for node in nodes}
+        self._command = command
+        self.process: Tethered | None = None
+
+    async def open(self) -> None:
+        urls = [await relay.open() for relay in self.relays.values()]
+        self._env = {name: value for name, value in os.environ.items() if "WARRENER_" not in name}
+        self._env |= {
+            "WARRENER_AMQP_URL": ",".join(f"{url}?heartbeat={_HEARTBEAT_SECONDS}" for url in urls),
+            "WARRENER_NAMESPACE": NAMESPACE,
+        }
+        self.start()
+
+    def start(self) -> None:
+        with self.log.open("a") as log:
+            self.process = Tethered(self._command, env=self._env, stdout=log, stderr=log)
+
+    def kill(self) -> None:
+        if self.process:
+            self.process.end()
+            self.process = None
+
+    def signal(self, number: signal.Signals) -> None:
+        if self.process:
+            self.process.send_signal(number)
+
+    def cut(self) -> None:
+        for relay in self.relays.values():
+            relay.cut()
+
+    def has_ended(self) -> bool:
+        """By itself, which no process should."""
+        return self.process is not None and self.process.poll() is not None
+
+    def is_leading(self) -> bool:
+        log = self.log.read_text()
+        return self.process is not None and log.rfind("leading") > log.rfind("standing by")

@@ -1,0 +1,138 @@
+"""Judges a campaign by its record. Pure."""
+
+import bisect
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from . import plan
+from .plan import Page, Step
+from .record import Fault, Record, Visit
+
+# How long before and after its request a worker may have a job in hand, on a busy machine.
+IN_HAND_SECONDS = 3
+# How long after a fault of a broker or a coordinator calls may still be held up.
+RECOVERY_SECONDS = 10
+_RATE_WINDOW_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Limits:
+    slow_rate: float
+    worker_concurrency: int
+    workers: int
+
+
+class Checker:
+    def __init__(self, steps: list[Step], limits: Limits, record: Record) -> None:
+        self._steps, self._limits, self._record = steps, limits, record
+        self._pages = plan.pages(steps) | {
+            step.callback: Page(step.callback, "") for step in steps if step.flow
+        }
+        self._visits: defaultdict[str, list[Visit]] = defaultdict(list)
+        for visit in sorted(record.visits, key=lambda visit: visit.began):
+            self._visits[visit.page].append(visit)
+        self._stalls = sorted(
+            (fault.began, fault.ended + RECOVERY_SECONDS) for fault in record.faults if fault.stalls
+        )
+
+    def violations(self) -> list[str]:
+        checks = (self._ends, self._acceptances, self._repeats, self._flows, self._lanes)
+        return self._record.mishaps + [found for check in checks for found in check()]
+
+    def repeats(self) -> dict[str, int]:
+        """For each page that has any, its runs after the one that should have been its last."""
+        counts = {}
+        for page, visits in self._visits.items():
+            rest = list(itertools.dropwhile(lambda visit: not visit.is_final, visits))
+            if len(rest) > 1:
+                counts[page] = len(rest) - 1
+        return counts
+
+    def _ends(self) -> Iterator[str]:
+        for name, page in self._pages.items():
+            state = self._record.states.get(name)
+            if not self._first_final(name):
+                yield f"lost: {name} never ran to its end, and is {state}"
+            elif state != ("dead" if page.script == "doomed" else "done"):
+                yield f"stuck: {name} ran to its end, but is {state}"
+
+    def _acceptances(self) -> Iterator[str]:
+        for name, count in Counter(self._record.accepted).items():
+            if count > 1:
+                yield f"accepted twice: {count} submits of {name} were accepted"
+
+    def _repeats(self) -> Iterator[str]:
+        """Each needs a run of its own that a fault hit, and a worker has only so many in hand."""
+        charged: Counter[tuple[Fault, str | None]] = Counter()
+        # A worker's reports may overlap its next runs.
+        most = 2 * self._limits.worker_concurrency
+        for name, repeats in self.repeats().items():
+            for visit in self._visits[name]:
+                causes = [(fault, visit.worker) for fault in self._faults_of(visit)]
+                if repeats and (cause := next((c for c in causes if charged[c] < most), None)):
+                    charged[cause] += 1
+                    repeats -= 1
+            if repeats:
+                yield f"unexplained repeat: {name}: {self._visits[name]}"
+
+    def _flows(self) -> Iterator[str]:
+        for step in (step for step in self._steps if step.flow):
+            if (state := self._record.states.get(step.flow)) != "finished":
+                yield f"stuck: {step.flow} is {state}"
+            calls = self._visits[step.callback]
+            if len({call.ticket for call in calls}) > 1:
+                yield f"callback accepted twice: {step.callback}: {calls}"
+            dead = sum(page.script == "doomed" for page in step.pages)
+            counts = (len(step.pages), len(step.pages) - dead, dead)
+            if wrong := {call.counts for call in calls} - {counts}:
+                yield f"wrong counts: {step.callback} was told {wrong}, not {counts}"
+            names = [page.name for page in step.pages]
+            order = [(name, step.callback) for name in names]
+            for earlier, later in [
+                *order,
+                *itertools.pairwise(names if step.kind == "chain" else []),
+            ]:
+                before, after = self._first_final(earlier), self._visits[later]
+                if after and (not before or after[0].began < before.ended):
+                    yield f"out of order: {later} ran before {earlier} had ended"
+
+    def _lanes(self) -> Iterator[str]:
+        narrow = self._undisturbed(plan.NARROW_LANE)
+        edges = sorted([(v.began, 1) for v in narrow] + [(v.ended, -1) for v in narrow])
+        peak = max(itertools.accumulate(step for _, step in edges), default=0)
+        if peak > plan.NARROW_CONCURRENCY:
+            yield f"over a limit: {peak} jobs ran at once in lane {plan.NARROW_LANE}"
+
+        starts = sorted(visit.began for visit in self._undisturbed(plan.SLOW_LANE))
+        windows = (
+            bisect.bisect_left(starts, began + _RATE_WINDOW_SECONDS) - index
+            for index, began in enumerate(starts)
+        )
+        # The site sees a start late, so a window may also hold those in hand when it opens.
+        in_hand = self._limits.workers * self._limits.worker_concurrency
+        busiest = max(windows, default=0)
+        if busiest > self._limits.slow_rate * _RATE_WINDOW_SECONDS + in_hand:
+            yield f"over a limit: {busiest} starts in {_RATE_WINDOW_SECONDS} s in lane slow"
+
+    def _first_final(self, name: str) -> Visit | None:
+        return next((visit for visit in self._visits[name] if visit.is_final), None)
+
+    def _undisturbed(self, lane: str) -> list[Visit]:
+        names = (name for name, page in self._pages.items() if page.lane == lane)
+        return [v for name in names for v in self._visits[name] if not self._faults_of(v)]
+
+    def _faults_of(self, visit: Visit) -> list[Fault]:
+        """Those that hit its worker while it had the job in hand."""
+        taken, reported = visit.began - IN_HAND_SECONDS, visit.ended + IN_HAND_SECONDS
+        for began, recovered in self._stalls:
+            if began <= reported < recovered:
+                reported = recovered
+        return [
+            fault
+            for fault in self._record.faults
+            if fault.began <= reported
+            and taken <= fault.ended
+            and (visit.worker in fault.victims if visit.worker else fault.kind == "kill worker")
+        ]

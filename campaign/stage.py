@@ -1,0 +1,134 @@
+"""Runs the processes, the site and the faults, and gathers the record."""
+
+import asyncio
+import contextlib
+import json
+import sys
+import time
+from argparse import Namespace
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+import warrener
+
+from . import faults, plan, producer
+from .actor import NAMESPACE, Actor
+from .checker import Limits
+from .rabbit import Node
+from .record import Record
+from .website import Site
+
+_PROGRESS_SECONDS = 10
+
+
+class Stage:
+    def __init__(self, options: Namespace, limits: Limits, nodes: list[Node], home: Path) -> None:
+        self._options, self._limits, self._nodes, self._home = options, limits, nodes, home
+        self.steps = plan.steps(options.seed, options.jobs)
+        self._flows = [step for step in self.steps if step.flow]
+        self._names = [*plan.pages(self.steps), *(step.callback for step in self._flows)]
+        self._actors: dict[str, list[Actor]] = {"coordinator": [], "worker": [], "producer": []}
+        self._site = Site(plan.pages(self.steps), self._worker_pids)
+        self._saboteur = faults.Saboteur(self._actors, nodes)
+        self._record = Record(visits=self._site.visits, faults=self._saboteur.faults)
+
+    async def run(self) -> Record:
+        async with contextlib.AsyncExitStack() as self._stack:
+            site = await self._site.open()
+            for number in range(2):
+                await self._add(
+                    "coordinator", f"coordinator{number}", self._options.binary, "serve"
+                )
+            urls = ",".join(node.url for node in self._nodes)
+            client = await warrener.Client.connect(urls, namespace=NAMESPACE, name="campaign")
+            await self._stack.enter_async_context(client)
+            await client.limit(plan.NARROW_LANE, concurrency=plan.NARROW_CONCURRENCY)
+            await client.limit(plan.SLOW_LANE, rate=self._limits.slow_rate)
+            await self._add_workers_and_producers(site)
+            self._stack.callback(asyncio.create_task(self._show_progress()).cancel)
+
+            options = self._options
+            try:
+                async with asyncio.timeout(options.seconds + options.patience):
+                    blows = faults.schedule(options.seed, options.faults, options.seconds)
+                    await asyncio.gather(*map(self._saboteur.strike, blows))
+                    await _until(lambda: self._has_settled(client))
+            except TimeoutError:
+                self._record.mishaps.append(f"not settled within {options.patience} s of the end")
+            await self._gather(client, site)
+        return self._record
+
+    async def _add(self, role: str, name: str, *command: object) -> None:
+        turn = len(self._actors[role]) % len(self._nodes)
+        nodes = self._nodes[turn:] + self._nodes[:turn]
+        actor = Actor(name, list(map(str, command)), nodes, self._home)
+        self._actors[role].append(actor)
+        self._stack.callback(actor.kill)
+        await actor.open()
+
+    async def _add_workers_and_producers(self, site: str) -> None:
+        options, concurrency = self._options, self._limits.worker_concurrency
+        rust = [options.binary, "work", "--http", "--allow-host", "127.0.0.1", "--worker", "fetch"]
+        for number in range(self._limits.workers // 2):
+            await self._add("worker", f"rust{number}", *rust, "--concurrency", concurrency)
+            name = f"python{number}"
+            await self._add(
+                "worker", name, sys.executable, "-m", "campaign.worker", name, concurrency
+            )
+        pace = options.seed, options.jobs, time.monotonic(), options.seconds
+        for name in ("producer0", "producer1"):
+            ledger = self._home / f"{name}.ledger"
+            ledger.touch()
+            command = sys.executable, "-m", "campaign.producer", site, ledger, *pace
+            await self._add("producer", name, *command)
+
+    def _worker_pids(self) -> dict[int, str]:
+        return {actor.process.pid: actor.name for actor in self._actors["worker"] if actor.process}
+
+    def _ledgers(self) -> list[list[str]]:
+        return [ledger.read_text().splitlines() for ledger in self._home.glob("*.ledger")]
+
+    async def _has_settled(self, client: warrener.Client) -> bool:
+        if any(len(ledger) < len(self.steps) for ledger in self._ledgers()):
+            return False
+        with contextlib.suppress(warrener.Unreachable, warrener.NoCoordinator):
+            states = await client.stats()
+            return not any(
+                count for state, count in states.items() if state not in ("done", "dead")
+            )
+        return False
+
+    async def _gather(self, client: warrener.Client, site: str) -> None:
+        record = self._record
+        for actors in self._actors.values():
+            record.mishaps += [f"{a.name} ended by itself" for a in actors if a.has_ended()]
+        record.accepted = [
+            name for ledger in self._ledgers() for line in ledger for name in json.loads(line)
+        ]
+        try:
+            for first in range(0, len(self._names), 1_000):
+                names = self._names[first : first + 1_000]
+                answers = await asyncio.gather(
+                    *(client.inspect(producer.job(site, n)) for n in names)
+                )
+                record.states |= {n: str(a.state) for n, a in zip(names, answers, strict=True)}
+            for step in self._flows:
+                with contextlib.suppress(warrener.Refused):
+                    record.states[step.flow] = (await client.flow(step.flow)).state
+        except warrener.Error as error:
+            record.mishaps.append(f"cannot read the final states: {error}")
+
+    async def _show_progress(self) -> None:
+        began = time.monotonic()
+        while True:
+            await asyncio.sleep(_PROGRESS_SECONDS)
+            print(
+                f"{time.monotonic() - began:4.0f} s: {len(self._site.ended):,} of "
+                f"{len(self._names):,} jobs have ended, after {len(self._record.faults)} faults",
+                file=sys.stderr,
+            )
+
+
+async def _until(condition: Callable[[], Awaitable[bool]]) -> None:
+    while not await condition():
+        await asyncio.sleep(0.5)
