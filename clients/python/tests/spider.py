@@ -1,0 +1,39 @@
+"""An ordinary spider, which knows nothing of Warrener."""
+
+import json
+import os
+from pathlib import Path
+from typing import ClassVar
+
+import scrapy
+from scrapy.http import HtmlResponse
+
+
+class Unbuffered:
+    def process_item(self, item):
+        os.write(1, f"{json.dumps(item)}\n".encode())
+        return item
+
+
+class Site(scrapy.Spider):
+    name = Path(__file__).stem
+    allowed_domains = ("127.0.0.1",)
+    custom_settings: ClassVar = {"ITEM_PIPELINES": {Unbuffered: 0}, "TELNETCONSOLE_ENABLED": False}
+
+    def __init__(self, start, **options):
+        super().__init__(start_urls=[start], **options)
+
+    def parse(self, response, via=None):
+        yield {"url": response.url, "via": via, "process": os.getpid()}
+        if not isinstance(response, HtmlResponse):
+            return
+        for link in response.css("a[href]"):
+            url = response.urljoin(link.attrib["href"])
+            if not url.startswith("http://127.0.0.1:"):
+                continue
+            if url.endswith("form.html"):
+                yield scrapy.FormRequest(url, formdata={"q": "ž"}, cb_kwargs={"via": "form"})
+            elif url.endswith("local.html"):
+                yield scrapy.Request(url, lambda response: self.parse(response, "lambda"))
+            else:
+                yield scrapy.Request(url)

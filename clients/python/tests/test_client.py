@@ -1,0 +1,201 @@
+import asyncio
+import gc
+import logging
+import signal
+import traceback
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from campaign.rabbit import free_port
+from support import eventually, reaches
+from warrener import Client, Error, Flow, Job, NoCoordinator, Outcome, Raw, Refused, Unreachable
+
+
+async def test_of_many_concurrent_submits_one_is_accepted(client):
+    jobs = [Job(f"https://example.org/{number % 50}#{number}") for number in range(500)]
+    answers = await asyncio.gather(*map(client.submit, jobs))
+    assert [answer.status for answer in answers] == ["accepted"] * 50 + ["duplicate"] * 450
+    assert len({answer.key for answer in answers}) == 50
+
+
+async def test_submit_all_keeps_order_and_a_bad_job_spoils_no_other(client):
+    jobs = [Job(f"item:{number}") for number in range(1_200)]
+    with pytest.raises(Refused, match="`url` is empty") as refusal:
+        await client.submit_all([Job(""), *jobs[1:]])
+    assert refusal.value.code == "bad_request"
+    statuses = [answer.status for answer in await client.submit_all(jobs)]
+    assert statuses == ["accepted"] + ["duplicate"] * 1_199
+
+
+async def test_every_option_is_understood(client):
+    at = datetime.now(UTC).replace(microsecond=0) + timedelta(days=1)
+    job = Job(
+        "a",
+        worker="w",
+        processor="p",
+        exact=True,
+        payload=False,
+        fresh_for=0,
+        lane="lane",
+        at=at,
+        attempts=2,
+        backoff=timedelta(seconds=2),
+        run_for="15m",
+        retry_for=200_000,
+        priority=-9,
+        run_again=True,
+        raw=Raw(b"\xff", headers={"a": "b"}),
+    )
+    await client.submit(job)
+    answer = await client.inspect(job)
+    assert (answer.state, answer.until) == ("held", at)
+    assert (await client.cancel(job)).state == "held"
+    assert (await client.result(job)).status == "absent"
+
+
+async def test_blocking_code_needs_no_event_loop(warren):
+    def produce():
+        with Client.connect(warren.node.url, namespace=warren.namespace).wait() as client:
+            with client.request(Job("a")).wait() as claim:
+                assert claim.granted
+                claim.queued().wait()
+            assert client.inspect(Job("a")).wait().state == "queued"
+            client.done(Job("a"), result=[1]).wait()
+            assert client.result(Job("a")).wait().result == [1]
+            client.forget(Job("a")).wait()
+            assert client.inspect(Job("a")).wait().state == "absent"
+        with pytest.raises(Error, match="closed"):
+            client.ping()
+
+    await asyncio.to_thread(produce)
+
+
+async def test_a_claim_passes_on_when_its_block_ends_or_it_is_dropped(client):
+    with await client.request(Job("a")) as first:
+        assert first.granted
+        assert (await client.request(Job("a"), wait=0)).status == "timeout"
+        waiting = client.request(Job("a"), wait=20)
+    second = await waiting
+    assert second.token > first.token
+    del second, waiting
+    await asyncio.sleep(0)
+    gc.collect()
+    assert (await client.request(Job("a"), wait=20)).granted
+
+
+async def test_a_grant_to_a_cancelled_request_is_released(client):
+    with await client.request(Job("a")):
+        abandoned = asyncio.ensure_future(client.request(Job("a")))
+        await reaches(client, Job("a"), waiters=1)
+        abandoned.cancel()
+        await asyncio.wait([abandoned])
+    # Unreleased, it would last 30 s.
+    assert (await client.request(Job("a"), wait=20)).granted
+
+
+async def test_a_wait_outlasts_the_timeout(warren, client):
+    impatient = await warren.connect(timeout=3)
+    await client.submit(Job("a"))
+    assert (await impatient.result(Job("a"), wait=3.5)).status == "timeout"
+
+
+async def test_a_reconnect_is_a_new_caller_and_its_calls_go_on(warren, client, relay):
+    flaky = await warren.connect(f"amqp://127.0.0.1:{free_port()},{relay.url}")
+    await client.submit(Job("awaited"))
+    result = flaky.result(Job("awaited"))
+    claim = await flaky.request(Job("claimed"))
+    relay.cut()
+    assert (await client.request(Job("claimed"), wait=20)).granted
+    with pytest.raises(Refused, match=r".") as refusal:
+        await claim.queued()
+    assert refusal.value.code == "not_holder"
+    await client.done(Job("awaited"), result="late")
+    assert (await result).result == "late"
+
+
+async def test_a_call_that_is_lost_is_sent_again(warren, client):
+    await client.ping()
+    with warren.channel() as channel:
+        route = f"{warren.namespace}.rpc", warren.namespace, "rpc"
+        warren.coordinator.send_signal(signal.SIGSTOP)
+        channel.queue_unbind(*route)
+        trap = channel.queue_declare("", exclusive=True).method.queue
+        channel.queue_bind(trap, *route[1:])
+        reply = client.submit(Job("a"))
+        await eventually(lambda: b"submit" in (channel.basic_get(trap, auto_ack=True)[2] or b""))
+        channel.queue_bind(*route)
+        warren.coordinator.send_signal(signal.SIGCONT)
+    assert (await reply).status == "accepted"
+
+
+async def test_no_coordinator_is_said_plainly_and_a_late_one_is_found(vacant):
+    hasty, patient = await vacant.connect(timeout=0.5), await vacant.connect()
+    reply = patient.ping()
+    with pytest.raises(NoCoordinator, match="warrener serve"):
+        await hasty.ping()
+    await vacant.serve()
+    assert await reply
+    vacant.coordinator.end()
+    with pytest.raises(NoCoordinator, match="warrener serve"):
+        await hasty.ping()
+
+
+async def test_a_broker_that_goes_away_is_named(vacant, relay):
+    client = await vacant.connect(relay.url, timeout=1)
+    relay.close()
+    with pytest.raises(Unreachable, match=r"RabbitMQ at 127\.0\.0\.1"):
+        await client.ping()
+
+
+@pytest.mark.parametrize(
+    ("url", "complaint"),
+    [
+        ("amqp://guest:s3cret@127.0.0.1:{port}", "check the user, password"),
+        ("amqp://guest:s3cret@127.0.0.1:{unused}", "is it running"),
+        ("amqp://guest:s3cret@127.0.0.1:port", "cannot be read"),
+        ("amqp://127.0.0.1:{unused}/s3cret@127.0.0.1", "cannot be read"),
+        ("guest:s3cret@127.0.0.1", "cannot be read"),
+    ],
+)
+async def test_no_password_reaches_an_error_or_a_log(node, caplog, url, complaint):
+    caplog.set_level(logging.DEBUG)
+    with pytest.raises((Error, ValueError), match=complaint) as raised:
+        await Client.connect(url.format(port=node.port, unused=free_port()))
+    assert "s3cret" not in "".join(traceback.format_exception(raised.value)) + caplog.text
+
+
+async def test_flows_hand_on_results_and_counts(warren, client):
+    def handle(run):
+        if run.flow:
+            page = run.client.members(run.flow_id).wait()
+            return [run.flow.dead, sorted((item.url, item.outcome) for item in page.items)]
+        return Outcome.fail("no", permanent=True) if run.url == "bad" else (run.previous or 0) + 1
+
+    warren.work(client, handle)
+    assert await client.chain("chain", [Job("one"), Job("two")])
+    assert await client.group("group", [Job("good")], open=True)
+    assert await client.group("group", [Job("bad")], then=Job("callback"))
+    assert not await client.group("group", [Job("late")])
+    await reaches(client, Job("two"), state="done")
+    assert (await client.result(Job("two"))).result == 2
+    await reaches(client, Job("callback"), state="done")
+    assert (await client.result(Job("callback"))).result == [1, [["bad", "dead"], ["good", "done"]]]
+    assert await client.flow("group") == Flow(state="finished", total=2, done=1, dead=1)
+
+
+async def test_lanes_schedules_and_flows_are_managed(client):
+    await client.limit("lane", rate=5, concurrency=2)
+    await client.limit("lane", rate=None)
+    await client.pause("lane", timedelta(hours=1))
+    await client.group("group", [Job("a", lane="lane")])
+    assert (await client.stats())["held"] == 1
+    await client.resume("lane")
+    await reaches(client, Job("a"), state="queued")
+    await client.cancel_flow("group")
+    assert (await client.flow("group")).state == "cancelled"
+    await client.forget_flow("group")
+    assert await client.group("group", [Job("b")])
+    tick = await client.schedule("yearly", Job("c"), cron="0 0 1 1 *", zone="Asia/Tokyo")
+    assert (tick.month, tick.day, tick.hour) == (12, 31, 15)
+    await client.unschedule("yearly")

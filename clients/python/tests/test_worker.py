@@ -1,0 +1,251 @@
+import asyncio
+import json
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+
+import pika
+import pytest
+
+from support import ACK_TIMEOUT_SECONDS, PATIENCE_SECONDS, eventually, exit_status, reaches
+from warrener import Job, Outcome, Refused, Worker, _shift
+
+WORKER_PROCESS = sys.executable, Path(__file__).with_name("worker_process.py")
+
+
+class Gate:
+    """An async handler that keeps its runs until it is opened."""
+
+    def __init__(self):
+        self.runs, self.cancelled, self.opened = [], [], asyncio.Event()
+
+    async def __call__(self, run):
+        self.runs.append(run)
+        try:
+            await self.opened.wait()
+        except asyncio.CancelledError:
+            self.cancelled.append(run)
+            raise
+        return run.token
+
+    async def holds(self, count):
+        await eventually(lambda: len(self.runs) >= count)
+
+
+@pytest.fixture
+def gate():
+    return Gate()
+
+
+async def test_async_handlers_run_up_to_the_concurrency(warren, client, gate):
+    jobs = [Job(f"item:{number}", payload=[2**80, "ž"]) for number in range(30)]
+    await client.submit_all(jobs)
+    warren.work(client, gate, concurrency=4)
+    await gate.holds(4)
+    assert (await client.stats())["running"] == 4
+    gate.opened.set()
+    results = await asyncio.gather(*map(client.result, jobs))
+    assert sorted(answer.result for answer in results) == sorted(run.token for run in gate.runs)
+    assert all(run.payload == [2**80, "ž"] for run in gate.runs)
+
+
+async def test_blocking_handlers_run_side_by_side(warren, client):
+    together = threading.Barrier(3, timeout=PATIENCE_SECONDS)
+    jobs = [Job(name) for name in "abc"]
+    await client.submit_all(jobs)
+    warren.work(client, lambda _: together.wait(), concurrency=3)
+    assert {(await client.result(job)).result for job in jobs} == {0, 1, 2}
+
+
+async def test_whatever_a_handler_raises_fails_only_its_job(warren, client):
+    raised = {"exit": SystemExit(3), "stop": StopIteration(), "text": OSError("\udcff" * 9_000)}
+    raised["cancel"] = asyncio.CancelledError()
+    attempts = []
+
+    def handle(run):
+        attempts.append(run.attempt)
+        if run.url in raised:
+            raise raised[run.url]
+        return object() if run.url == "object" else "fine"
+
+    warren.work(client, handle)
+    errors = {}
+    for url in [*raised, "object"]:
+        await client.submit(Job(url, attempts=2, backoff=0.01))
+        errors[url] = (await client.result(Job(url))).error
+    assert attempts == [1, 2] * 5
+    assert errors["exit"] == "SystemExit: 3"
+    assert "StopIteration" in errors["stop"]
+    assert errors["text"].startswith("OSError: \\udcff")
+    assert "not JSON serializable" in errors["object"]
+    del raised["exit"]
+    await client.replay(Job("exit"))
+    assert (await client.result(Job("exit"))).result == "fine"
+
+
+async def test_a_throttle_pauses_the_lane_and_spends_no_attempt(warren, client):
+    job = Job("a", lane="busy")
+    outcomes = [Outcome.throttled("3600"), None]
+    warren.work(client, lambda run: outcomes.pop(0) or run.attempt)
+    await client.submit(job)
+    await reaches(client, job, state="held")
+    await client.resume("busy")
+    assert (await client.result(job)).result == 1
+
+
+async def test_a_revoked_run_is_told_and_its_outcome_ignored(warren, client, gate):
+    warren.work(client, gate)
+    warren.work(client, lambda run: run.revoked.wait(PATIENCE_SECONDS), worker="blocking")
+    await client.submit(Job("a"))
+    await gate.holds(1)
+    await client.cancel(Job("a"))
+    await eventually(lambda: gate.cancelled)
+    slow = Job("a", worker="blocking", run_for=0.2, attempts=1)
+    await client.submit(slow)
+    assert (await client.result(slow)).status == "dead"
+
+
+async def test_a_handler_that_hogs_its_loop_past_the_ack_timeout_runs_once(warren, client):
+    runs = []
+
+    async def burn(run):
+        runs.append(run)
+        until = time.monotonic() + ACK_TIMEOUT_SECONDS + 3
+        while time.monotonic() < until:
+            pass
+
+    warren.work(await warren.connect(heartbeat=2), burn, concurrency=2)
+    await client.submit(Job("a"))
+    assert (await client.result(Job("a"))).status == "done"
+    assert len(runs) == 1
+
+
+async def test_a_worker_busy_with_a_long_job_keeps_no_other(warren, client, gate, monkeypatch):
+    monkeypatch.setattr(_shift, "_EARLY_ACK_SECONDS", 0)
+    warren.work(client, gate)
+    await client.submit(Job("long"))
+    await gate.holds(1)
+    await client.submit(Job("next"))
+
+    def has_stepped_back():
+        with warren.channel() as channel:
+            queue = channel.queue_declare(f"{warren.namespace}.work.default", passive=True).method
+        return (queue.message_count, queue.consumer_count) == (1, 0)
+
+    await eventually(has_stepped_back)
+    gate.opened.set()
+    assert (await client.result(Job("next"))).status == "done"
+
+
+async def test_work_that_ends_while_disconnected_is_reported(warren, client, relay, gate):
+    worker_client = await warren.connect(relay.url)
+    warren.work(worker_client, gate)
+    await client.submit(Job("a", lane="lane"))
+    await gate.holds(1)
+    await client.pause("lane")  # So that only the first run can finish it.
+    relay.cut()
+    gate.opened.set()
+    assert (await client.result(Job("a"))).result == gate.runs[0].token
+    await client.submit(Job("b"))
+    assert (await client.result(Job("b"))).status == "done"
+
+
+async def test_an_unreadable_delivery_is_set_aside(warren, client):
+    warren.work(client, lambda run: run.url)
+    await client.submit(Job("first"))
+    await client.result(Job("first"))
+    deep = b'{"url":"a","payload":%s}' % (b"[" * 70 + b"]" * 70)
+    bodies = [b"", b"\xff", b"[]", b'{"url":""}', b'{"url":"a","payload":NaN}', deep, b"[" * 99_999]
+    with warren.channel() as channel:
+        queue = f"{warren.namespace}.work.default"
+        for body in bodies:
+            channel.basic_publish("", queue, body)
+        binary = pika.BasicProperties(correlation_id=b"\xff\xfe")
+        channel.basic_publish("", queue, json.dumps({"url": "own"}), binary)
+    await reaches(client, Job("own"), state="done")
+    await eventually(lambda: warren.ready("rejected") == len(bodies))
+
+
+async def test_a_worker_outlasts_its_coordinator_and_its_queue(warren, client, gate):
+    warren.work(client, gate)
+    await client.submit(Job("a"))
+    await gate.holds(1)
+    warren.coordinator.end()
+    gate.opened.set()
+    with warren.channel() as channel:
+        channel.queue_delete(f"{warren.namespace}.work.default")
+    await warren.serve()
+    await client.submit(Job("b"))
+    assert (await client.result(Job("b"))).status == "done"
+    assert (await client.result(Job("a"))).result == gate.runs[0].token
+
+
+async def test_a_bad_worker_name_is_raised(client):
+    with pytest.raises(Refused, match="A-Z a-z"):
+        await Worker(client, "no spaces", signals=False).run(print)
+
+
+async def test_close_finishes_the_running_jobs_and_takes_no_more(warren, client, gate):
+    await client.submit_all([Job("a"), Job("b")])
+    worker, task = warren.work(client, gate)
+    await gate.holds(1)
+    worker.close()
+    gate.opened.set()
+    await task
+    assert [(await client.inspect(Job(url))).state for url in "ab"] == ["done", "queued"]
+
+
+@pytest.mark.parametrize("stop", ["halt", "deadline", "cancel"])
+async def test_halting_gives_jobs_back_at_no_cost(warren, client, gate, stop):
+    await client.submit(Job("a"))
+    worker = Worker(client, signals=False, close_within=0.1)
+    task = asyncio.create_task(worker.run(gate))
+    await gate.holds(1)
+    {"halt": worker.halt, "deadline": worker.close, "cancel": task.cancel}[stop]()
+    await asyncio.wait([task])
+    assert gate.cancelled == gate.runs
+    assert task.cancelled() == (stop == "cancel")
+    warren.work(client, lambda run: [run.attempt, run.crashes])
+    assert (await client.result(Job("a"))).result == [1, 0]
+
+
+async def test_the_first_signal_closes_and_the_second_halts(warren, client, tmp_path):
+    output, go = tmp_path / "output", tmp_path / "go"
+    await client.submit(Job("quick", payload=str(go)))
+    await client.submit(Job("stuck", payload=str(tmp_path / "never")))
+    process = warren.spawn(*WORKER_PROCESS, output=output)
+    await eventually(lambda: len(output.read_text().split()) == 2)
+    process.send_signal(signal.SIGTERM)
+    go.touch()
+    assert (await client.result(Job("quick"))).result == process.pid
+    assert process.poll() is None
+    process.send_signal(signal.SIGINT)
+    assert await exit_status(process) == 0
+    warren.work(client, lambda run: [run.attempt, run.crashes])
+    assert (await client.result(Job("stuck"))).result == [1, 0]
+
+
+async def test_a_job_that_has_outlived_two_workers_runs_alone(warren, client):
+    killer = Job("killer")
+    await client.submit(killer)
+    for _ in range(2):
+        assert await exit_status(warren.spawn(*WORKER_PROCESS)) == -signal.SIGKILL
+    running, company = set(), []
+    enough = asyncio.Event()
+
+    async def handle(run):
+        running.add(run)
+        await asyncio.sleep(0.1)
+        if run.url == "killer":
+            company.extend(running - {run})
+            enough.set()
+        running.remove(run)
+        if not enough.is_set():
+            await client.submit(Job(f"{run.url}+"))
+
+    await client.submit_all([Job("a"), Job("b"), Job("c")])
+    warren.work(client, handle, concurrency=8)
+    assert (await client.result(killer)).status == "done"
+    assert company == []
