@@ -71,7 +71,9 @@ impl Rules {
                 call.op()
             )));
         }
-        self.check_admitted(&call)?;
+        if let Some(answer) = self.turn_back(&call)? {
+            return Ok(Some(answer));
+        }
         let given = |job: Json| Given::parse(job);
         let answer = match call {
             Call::Request { job, wait } => {

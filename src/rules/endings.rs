@@ -111,7 +111,7 @@ impl Rules {
     }
 
     /// Retires every ticket so far, for as long as a copy may yet turn up.
-    fn retire(&self, work: &mut Work, by: Retirer, lingers: bool) {
+    pub(super) fn retire(&self, work: &mut Work, by: Retirer, lingers: bool) {
         if work.token == 0 {
             return;
         }

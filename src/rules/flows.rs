@@ -96,6 +96,7 @@ impl Rules {
         let (number, mut flow) = self.find_flow(id)?;
         if flow.state == FlowState::Running {
             (flow.state, flow.open, flow.since) = (FlowState::Cancelled, false, self.now);
+            flow.counts.dead += self.unimported(number, &flow);
             self.put_flow(number, Some(flow));
             self.put_member((number, Member::CALLBACK), None);
             self.tend_flow(number);

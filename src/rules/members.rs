@@ -84,6 +84,9 @@ impl Rules {
 
     /// Submits or joins for the members that were waiting for their work to change.
     pub(super) fn serve_members(&mut self, key: Key) {
+        if self.is_sealed() {
+            return;
+        }
         while let Some((id, member)) = self.next_member(key, Role::Reserve)
             && let Step::Reserve(job) = member.step
             && self.work(key).state() != State::Requested
@@ -110,7 +113,7 @@ impl Rules {
         }
     }
 
-    fn count(&mut self, id: MemberId, member: Member, ending: Step) {
+    pub(super) fn count(&mut self, id: MemberId, member: Member, ending: Step) {
         let (number, position) = id;
         self.put_member(id, Some(Member { step: ending.clone(), ..member }));
         let Some(mut flow) = self.store.flows.get(&number).cloned() else {

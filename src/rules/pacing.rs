@@ -49,6 +49,9 @@ impl Rules {
     }
 
     pub(super) fn paused_until(&self, lane: &str) -> Option<Time> {
+        if self.is_draining() {
+            return Some(Time::NEVER);
+        }
         let until = |lane| self.store.lanes.get(lane)?.paused_until;
         until(lane).max(until(EVERY_LANE)).filter(|until| *until > self.now)
     }

@@ -37,7 +37,9 @@ impl Rules {
     }
 
     pub(super) fn tick(&mut self, name: &Name) {
-        let Some(mut schedule) = self.store.schedules.get(name).cloned() else {
+        let Some(mut schedule) =
+            self.store.schedules.get(name).filter(|_| !self.is_sealed()).cloned()
+        else {
             return;
         };
         let given = Given::stored(schedule.job.clone());

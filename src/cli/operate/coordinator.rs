@@ -57,10 +57,10 @@ impl Coordinator {
         overview.context("the answer has no overview")?.decode().context(OTHER_VERSION)
     }
 
-    /// How many works are in a state.
-    pub async fn count(&self, state: State) -> Result<u64> {
+    /// How many works are in any of these states.
+    pub async fn count(&self, among: &[State]) -> Result<u64> {
         let states = self.ask(Call::Stats {}).await?.states.unwrap_or_default();
-        Ok(states.get(&state).copied().unwrap_or(0))
+        Ok(among.iter().filter_map(|state| states.get(state)).sum())
     }
 
     pub async fn page<T: DeserializeOwned>(&self, call: Call) -> Result<Page<T>> {

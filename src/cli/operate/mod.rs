@@ -4,6 +4,7 @@ mod coordinator;
 mod dashboard;
 mod dead;
 mod doctor;
+mod durable;
 mod feed;
 mod flow;
 mod forget;
@@ -15,6 +16,7 @@ mod status;
 mod submit;
 mod tail;
 mod template;
+mod transfer;
 mod why;
 
 use std::process::ExitCode;
@@ -66,6 +68,9 @@ Examples:
     Tail(tail::Args),
     Dashboard(dashboard::Args),
     Doctor(doctor::Args),
+    Export(transfer::export::Args),
+    Import(transfer::import::Args),
+    Drain(transfer::drain::Args),
     /// Print a script that completes these commands in a shell
     #[command(after_help = "\
 Examples:
@@ -84,6 +89,9 @@ impl Command {
             Command::Forget(args) => return args.run(global, Verb::Forget).await,
             Command::Cancel(args) => return args.run(global, Verb::Cancel).await,
             Command::Doctor(args) => return args.run(global).await,
+            Command::Import(args) => return args.run(global).await,
+            Command::Export(args) => args.run(global).await?,
+            Command::Drain(args) => args.run(global).await?,
             Command::Why(args) => args.run(global).await?,
             Command::Status => status::status(global).await?,
             Command::Dead(command) => command.run(global).await?,

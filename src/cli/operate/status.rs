@@ -3,6 +3,7 @@
 use anyhow::Result;
 use bytesize::ByteSize;
 use indicatif::HumanCount;
+use serde::Serialize;
 
 use super::{
     Coordinator, Global, Output,
@@ -11,10 +12,20 @@ use super::{
 use crate::protocol::{
     Call, State,
     listing::{Caller, Overview, Totals},
+    transfer::{Drain, Phase},
 };
 
+#[derive(Serialize)]
+struct Status {
+    #[serde(flatten)]
+    overview: Overview,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    drain: Option<Drain>,
+}
+
 pub(super) async fn status(global: &Global) -> Result<()> {
-    let overview = Coordinator::reach(global, "status").await?.overview().await?;
+    let coordinator = Coordinator::reach(global, "status").await?;
+    let (overview, drain) = tokio::try_join!(coordinator.overview(), coordinator.drain())?;
     let Overview { leader, version, epoch, since, standbys, totals, .. } = &overview;
     let mut facts = vec![
         ("Leader", Some(format!("{leader}, version {version}, epoch {epoch}"))),
@@ -40,8 +51,16 @@ pub(super) async fn status(global: &Global) -> Result<()> {
         ("Also", Some(others.join(", "))),
         ("Stored", Some(stored(&overview))),
         ("This epoch", Some(activity(totals))),
+        ("Closed", drain.as_ref().map(closed)),
     ]);
-    Output::new(global).describe(&overview, &facts)
+    Output::new(global).describe(&Status { overview, drain }, &facts)
+}
+
+pub(super) fn closed(Drain { to, phase }: &Drain) -> String {
+    format!(
+        "it {} drained to {to}",
+        if *phase == Phase::Finished { "has been" } else { "is being" }
+    )
 }
 
 pub(super) fn stored(overview: &Overview) -> String {

@@ -61,7 +61,7 @@ impl Filter {
         coordinator: &Coordinator,
         after: Option<String>,
     ) -> Result<impl Stream<Item = Result<Vec<Dead>>> + Unpin> {
-        let (dead, now) = (coordinator.count(State::Dead).await?, now());
+        let (dead, now) = (coordinator.count(&[State::Dead]).await?, now());
         let pages = coordinator.pages(after, |after, count| Call::ListDead { after, count });
         let matches = pages.scan(dead as usize, move |unseen, page: Result<Vec<Dead>>| {
             ready((*unseen > 0).then(|| {

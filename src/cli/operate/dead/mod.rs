@@ -1,13 +1,15 @@
 //! `warrener dead`: the jobs that were given up on.
 
+mod archive;
 mod filter;
 
-use std::future::ready;
+use std::{future::ready, path::PathBuf};
 
 use anyhow::{Result, bail};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde_json::json;
 
+use archive::Archive;
 use filter::Filter;
 
 use super::{
@@ -15,7 +17,9 @@ use super::{
     output::{Consent, Row, brief, counted, moment, note, print, relative},
     template::outline,
 };
-use crate::protocol::{Call, ErrorCode, Status, clip, listing::Dead};
+use crate::protocol::{
+    Call, ErrorCode, Key, Status, Time, clip, limits, listing::Dead, transfer::Step,
+};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
@@ -52,6 +56,15 @@ Examples:
     /// Forget dead jobs, so that their works would be accepted again
     #[command(after_help = "Example:\n  warrener dead purge --older-than 7d --yes")]
     Purge(Change),
+    /// Move dead jobs to gzipped files, which `submit --file` reads
+    #[command(after_help = "Example:\n  warrener dead archive --to dead/ --older-than 1d --yes")]
+    Archive {
+        /// The folder for the files. A job is purged only once its file is on disk
+        #[arg(long, env = "WARRENER_ARCHIVE_TO", value_name = "FOLDER")]
+        to: PathBuf,
+        #[command(flatten)]
+        change: Change,
+    },
 }
 
 #[derive(clap::Args)]
@@ -78,9 +91,23 @@ impl Command {
                 output.say(&json!({ "replayed": count }), words)
             }
             Command::Purge(change) => {
-                let count = change.apply(coordinator, "purge", purge).await?;
+                let purge_page = async |coordinator: &Coordinator, page: Vec<Dead>| {
+                    purge(coordinator, page.iter().map(|it| (it.key, it.since)).collect()).await
+                };
+                let count = change.apply(coordinator, "purge", purge_page).await?;
                 let words = format!("Purged {}.", counted(count, "job"));
                 output.say(&json!({ "purged": count }), words)
+            }
+            Command::Archive { to, change } => {
+                let mut archive = Archive::open(&to)?;
+                let add =
+                    async |coordinator: &Coordinator, page| archive.add(coordinator, page).await;
+                let count = change.apply(coordinator, "archive and purge", add).await?;
+                archive.commit(coordinator).await?;
+                let files: Vec<_> = archive.files.iter().map(|it| it.to_string_lossy()).collect();
+                let mut words = format!("Archived {}", counted(count, "job"));
+                words.extend((count > 0).then(|| format!(" to {}", files.join(", "))));
+                output.say(&json!({ "archived": count, "files": files }), words)
             }
         }
     }
@@ -170,9 +197,13 @@ async fn replay(coordinator: &Coordinator, page: Vec<Dead>) -> Result<u64> {
     Ok(replayed)
 }
 
-async fn purge(coordinator: &Coordinator, page: Vec<Dead>) -> Result<u64> {
-    let calls = page.into_iter().map(|dead| Call::Forget { job: dead.job });
-    Ok(coordinator.ask_all(calls.collect()).await?.len() as u64)
+/// Spares any that has been replayed since it was listed.
+async fn purge(coordinator: &Coordinator, dead: Vec<(Key, Time)>) -> Result<u64> {
+    let mut purged = 0;
+    for part in dead.chunks(limits::PAGE_ITEMS) {
+        purged += coordinator.step::<Key>(Step::Purge { dead: part.into() }).await?.len() as u64;
+    }
+    Ok(purged)
 }
 
 impl Row for Dead {

@@ -8,7 +8,11 @@ use tokio::time::timeout;
 use super::{Finding, Patient};
 use crate::{
     amqp,
-    cli::operate::{Coordinator, output::counted, status::stored},
+    cli::operate::{
+        Coordinator,
+        output::counted,
+        status::{closed, stored},
+    },
     client,
     protocol::{Call, listing::Overview},
 };
@@ -33,7 +37,13 @@ pub(super) async fn check(patient: &Patient) -> Result<(Option<Overview>, Vec<Fi
     };
     let version = pong?.version.unwrap_or_default();
     match coordinator.overview().await {
-        Ok(overview) => Ok((Some(overview.clone()), judge(&overview))),
+        Ok(overview) => {
+            let mut findings = judge(&overview);
+            let cure = "use that namespace once `warrener drain` has finished, or `drain --reopen`";
+            let drain = coordinator.drain().await?;
+            findings.extend(drain.map(|drain| Finding::problem(closed(&drain), cure)));
+            Ok((Some(overview), findings))
+        }
         Err(error) if matches!(error.downcast_ref(), Some(client::Error::Denied(_))) => {
             let unseen =
                 Finding::unchecked("its standbys and its room, which only operators see", None);

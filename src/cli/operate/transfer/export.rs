@@ -1,0 +1,171 @@
+//! `warrener export`.
+
+use std::{
+    io::{self, BufWriter, Write},
+    path::PathBuf,
+};
+
+use anyhow::Result;
+use futures_util::TryStreamExt;
+use serde_json::json;
+
+use super::queues::Tap;
+use crate::{
+    cli::operate::{
+        Coordinator, Global, Output,
+        durable::DurableFile,
+        feed::Progress,
+        output::{counted, json_line, note, now},
+        template::outline,
+    },
+    protocol::{
+        Call, Job, Json, Namespace, State,
+        transfer::{Entry, Header, Step, VERSION, Work},
+    },
+};
+
+/// Jobs borrowed by one consumer.
+const BORROWED: u16 = 10_000;
+
+/// Write a namespace's works, lanes, flows and schedules as JSON Lines
+#[derive(clap::Args)]
+#[command(after_help = "\
+The namespace goes on meanwhile, so an export is not of one moment. To move one, use `drain`.
+
+Examples:
+  warrener export --file backup.jsonl.gz --queued
+  warrener export | jq -c .schedule")]
+pub(crate) struct Args {
+    /// Where to write, gzipped if it ends in .gz. It appears only when it is complete and on disk
+    /// [default: standard output]
+    #[arg(long, short, value_name = "FILE")]
+    file: Option<PathBuf>,
+
+    /// Also copy the jobs that wait in work queues. Workers get none of a queue's jobs while it
+    /// is read
+    #[arg(long, env = "WARRENER_EXPORT_QUEUED")]
+    queued: bool,
+}
+
+struct Writer<W> {
+    to: W,
+    progress: Progress,
+    entries: u64,
+    /// Works whose jobs are in work queues.
+    queued: u64,
+}
+
+impl Args {
+    pub(in crate::cli::operate) async fn run(self, global: &Global) -> Result<()> {
+        let Some(path) = self.file.as_deref().filter(|&path| path != "-") else {
+            return self.export(global, BufWriter::new(io::stdout())).await.map(drop);
+        };
+        let mut file = DurableFile::create(path)?;
+        let entries = self.export(global, &mut file).await?;
+        file.commit()?;
+        let words = format!("Wrote {} to {}.", counted(entries, "line"), path.display());
+        Output::new(global).say(&json!({ "exported": entries }), words)
+    }
+
+    async fn export(&self, global: &Global, to: impl Write) -> Result<u64> {
+        let (namespace, coordinator) =
+            (&global.namespace, Coordinator::reach(global, "export").await?);
+        let mut pages = coordinator.steps::<Entry>(|after| Step::Export { after });
+        // Nothing is written until the coordinator has answered.
+        let mut page = pages.try_next().await?;
+        let mut writer = Writer { to, progress: Progress::new(None), entries: 0, queued: 0 };
+        let header = Header { version: VERSION, namespace: namespace.to_string(), at: now() };
+        writer.line(&Entry::WarrenerExport(header))?;
+        while let Some(mut entries) = page {
+            let is_queued = |entry: &Entry| is_in_work_queue(entry, namespace);
+            writer.queued += entries.iter().filter(|entry| is_queued(entry)).count() as u64;
+            entries.retain(|entry| !(self.queued && is_queued(entry)));
+            writer.write(&entries)?;
+            page = pages.try_next().await?;
+        }
+        if self.queued {
+            for queue in coordinator.queues().await? {
+                if let Some(mut tap) =
+                    Tap::open(&global.broker()?, namespace, "export", queue).await?
+                {
+                    borrow(&mut tap, &coordinator, &mut writer).await?;
+                    tap.close().await;
+                }
+            }
+        }
+        writer.line(&Entry::End {})?;
+        writer.to.flush()?;
+        writer.progress.clear();
+        if writer.queued > 0 {
+            let why = match self.queued {
+                true => "workers had them, or they are `raw`",
+                false => "they are in RabbitMQ's queues; pass --queued to copy them too",
+            };
+            note(&format!("The export lacks {}: {why}.", counted(writer.queued, "queued job")));
+        }
+        Ok(writer.entries)
+    }
+}
+
+fn is_in_work_queue(entry: &Entry, namespace: &Namespace) -> bool {
+    matches!(entry, Entry::Work(Work { queue: Some(queue), .. }) if namespace.worker_of(queue).is_some())
+}
+
+/// Reads as many jobs as the queue has now, and acks none.
+async fn borrow(
+    tap: &mut Tap,
+    coordinator: &Coordinator,
+    writer: &mut Writer<impl Write>,
+) -> Result<()> {
+    let (mut unread, mut room) = (tap.ready().await? as usize, 0);
+    while unread > 0 {
+        if room == 0 {
+            room = unread.min(BORROWED.into());
+            tap.widen(room as u16).await?;
+        }
+        let mut taken = tap.take().await?;
+        if taken.is_empty() && tap.ready().await? == 0 {
+            // The last of them may have been on their way.
+            taken = tap.take().await?;
+            if taken.is_empty() {
+                break;
+            }
+        }
+        (unread, room) = (unread.saturating_sub(taken.len()), room.saturating_sub(taken.len()));
+        let jobs = taken.into_iter().filter_map(|(_, job)| job).collect();
+        let entries = still_queued(coordinator, jobs).await?;
+        writer.queued = writer.queued.saturating_sub(entries.len() as u64);
+        writer.write(&entries)?;
+    }
+    Ok(())
+}
+
+/// A queue also holds copies of jobs that are finished or cancelled.
+async fn still_queued(coordinator: &Coordinator, jobs: Vec<Json>) -> Result<Vec<Entry>> {
+    let calls = jobs.iter().map(|job| Call::Inspect { job: Json::of(&outline(job)) });
+    let answers = coordinator.ask_all(calls.collect()).await?;
+    let entries = jobs.iter().zip(answers).filter_map(|(job, answer)| {
+        let state = answer.work_state().filter(|&state| state == State::Queued)?;
+        Some(Entry::Work(Work {
+            failures: answer.attempt.unwrap_or(1).saturating_sub(1),
+            crashes: answer.crashes.unwrap_or(0),
+            setbacks: answer.setbacks.unwrap_or_default(),
+            job: Some(Job::amend(job, &["ticket"], &[])),
+            ..Work::new(answer.key?, state, answer.since?)
+        }))
+    });
+    Ok(entries.collect())
+}
+
+impl<W: Write> Writer<W> {
+    fn write(&mut self, entries: &[Entry]) -> Result<()> {
+        self.progress.clone().aside(|| entries.iter().try_for_each(|entry| self.line(entry)))?;
+        self.entries += entries.len() as u64;
+        self.progress.show(&counted(self.entries, "line"));
+        Ok(())
+    }
+
+    fn line(&mut self, entry: &Entry) -> Result<()> {
+        Ok(writeln!(self.to, "{}", json_line(entry)?)?)
+    }
+}
