@@ -133,6 +133,8 @@ impl Shift {
             info!(running = self.running.len(), "halting");
             stop.halt();
             self.tasks.abort_all();
+            // An abort does not reach what a handler has handed to another thread.
+            self.running.values().for_each(|running| running.job.hold.revocation.signal.cancel());
             if timeout(HALT_FOR, self.turns()).await.is_err() {
                 let jobs = self.running.len() + self.reporting;
                 warn!(jobs, "stopping with jobs unreported, which may run again");
