@@ -162,6 +162,11 @@ impl Node {
         self.management.as_ref().map(|port| format!("http://127.0.0.1:{}", port.number))
     }
 
+    /// Where it keeps its queues and streams.
+    pub fn data_folder(&self) -> PathBuf {
+        self.home.path.join("data").join(&self.name)
+    }
+
     /// What the node has logged so far.
     pub fn log(&self) -> String {
         self.read("rabbitmq.log")
