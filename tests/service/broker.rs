@@ -1,0 +1,157 @@
+//! Faults of a single broker node.
+
+use std::{fs, thread, time::Duration};
+
+use serde_json::json;
+
+use crate::{
+    LONG_CLAIMS,
+    support::{Caller, Node, Proxy, Warren, block_on, eventually, job, with},
+};
+
+/// Longer than a coordinator waits before it takes an unreachable caller for dead.
+const LONG_ALARM: Duration = Duration::from_secs(13);
+
+/// RabbitMQ saves the name of a new quorum queue a moment after it has declared it. If it is killed
+/// in between, the queue never starts again.
+fn await_registered(node: &Node, queue: &str) {
+    let names = node.data_folder().join("quorum").join(node.name()).join("names.dets");
+    eventually("the broker has saved the queue's name", || {
+        String::from_utf8_lossy(&fs::read(&names).unwrap()).contains(queue)
+    });
+}
+
+#[test]
+fn a_coordinator_waits_for_its_broker_and_loses_nothing_when_that_is_killed() {
+    let node = Node::options().events().prepare().unwrap();
+    let warren = Warren::on(&node);
+    let coordinator = warren.spawn(&[&["serve"], LONG_CLAIMS].concat());
+    coordinator.await_log(&format!("127.0.0.1:{}", node.port()));
+    node.boot().unwrap();
+    coordinator.await_log("leading");
+
+    let caller = warren.caller().work_as("crawler", 1);
+    caller.ask("submit", &job("running"), "accepted");
+    let run = caller.begin();
+    caller.ack(run.tag);
+    caller.ask("submit", &with(job("queued"), json!({"worker": "idle"})), "accepted");
+    caller.ask("request", &job("requested"), "granted");
+    caller.ask("done", &job("done"), "ok");
+
+    await_registered(&node, &warren.name("work.idle"));
+    node.kill();
+    node.boot().unwrap();
+    let caller = warren.caller().work_as("crawler", 1);
+    caller.ask("request", &job("done"), "duplicate");
+    caller.ask("request", &job("requested"), "granted");
+    assert_eq!(caller.begin().job["url"], "running");
+    assert_eq!(warren.caller().work_as("idle", 1).begin().job["url"], "queued");
+    eventually("the leader hears events again", || caller.overview()["hears_events"] == true);
+    assert!(!coordinator.log().contains("guest:guest"), "the password is in the log");
+}
+
+/// `raise` and `clear` are arguments for `rabbitmqctl`.
+fn outlast_alarm(raise: &[&str], clear: &[&str]) {
+    let node = Node::options().events().start().unwrap();
+    let warren = Warren::on(&node);
+    warren.serve(LONG_CLAIMS);
+    warren.serve(LONG_CLAIMS);
+    let (alive, line) = (warren.caller().work_as("crawler", 1), Proxy::to(node.port()));
+    let dying = Caller::connect(&line.url(), &warren.namespace);
+    alive.ask("submit", &job("running"), "accepted");
+    let run = alive.begin();
+    let grant = alive.ask("request", &job("requested"), "granted");
+    dying.ask("request", &job("orphaned"), "granted");
+
+    node.ctl(raise).unwrap();
+    let canary = warren.caller();
+    eventually("the alarm blocks publishers", || {
+        let (options, properties) = Default::default();
+        let publish =
+            canary.channel.basic_publish("".into(), "nowhere".into(), options, b"", properties);
+        let _ = block_on(async { tokio::time::timeout(Duration::from_millis(100), publish).await });
+        canary.connection.status().blocked()
+    });
+    line.cut();
+    thread::sleep(LONG_ALARM);
+    node.ctl(clear).unwrap();
+
+    alive.await_state(&job("orphaned"), "absent");
+    assert_eq!(alive.state(&job("running")), "running");
+    assert_eq!(alive.state(&job("requested")), "requested");
+    assert_eq!(alive.notice_within(Duration::ZERO), None);
+    alive.expect("ok", json!({"op": "queued", "job": job("requested"), "token": grant["token"]}));
+    alive.report(&run, "done", json!({}));
+}
+
+#[test]
+fn live_callers_keep_their_claims_through_a_memory_alarm() {
+    let set = "set_vm_memory_high_watermark";
+    outlast_alarm(&[set, "absolute", "1MB"], &[set, "0.6"]);
+}
+
+#[test]
+fn live_callers_keep_their_claims_through_a_disk_alarm() {
+    outlast_alarm(&["set_disk_free_limit", "1000000GB"], &["set_disk_free_limit", "1MB"]);
+}
+
+#[test]
+fn a_deleted_inbox_is_declared_again() {
+    let warren = Warren::serving();
+    let caller = warren.caller();
+    caller.ask("done", &job("a"), "ok");
+    caller.delete(&warren.name("rpc"));
+    assert_eq!(caller.state(&job("a")), "done");
+}
+
+#[test]
+fn deleted_exchanges_are_declared_and_bound_again() {
+    let warren = Warren::serving();
+    let caller = warren.caller();
+    for exchange in [warren.namespace.clone(), warren.name("admin"), warren.name("events")] {
+        let exchange = || exchange.as_str().into();
+        block_on(caller.channel.exchange_delete(exchange(), Default::default())).unwrap();
+        eventually("the exchange is back", || {
+            let passive =
+                lapin::options::ExchangeDeclareOptions { passive: true, ..Default::default() };
+            let (channel, (kind, arguments)) = (caller.spare_channel(), Default::default());
+            block_on(channel.exchange_declare(exchange(), kind, passive, arguments)).is_ok()
+        });
+    }
+    caller.ping();
+    assert!(caller.overview()["leader"].is_string());
+}
+
+#[test]
+fn a_deleted_work_queue_is_declared_again_for_the_next_job() {
+    let warren = Warren::serving();
+    let (caller, queue) = (warren.caller(), warren.name("work.crawler"));
+    caller.expect("ok", json!({"op": "declare", "worker": "crawler"}));
+    caller.delete(&queue);
+
+    caller.ask("submit", &job("a"), "accepted");
+    eventually("the job is in its queue", || caller.depth(&queue) == Some(1));
+}
+
+#[test]
+fn a_worker_can_declare_its_deleted_queue_again() {
+    let warren = Warren::serving();
+    let (caller, queue) = (warren.caller(), warren.name("work.crawler"));
+    for _ in 0..2 {
+        caller.expect("ok", json!({"op": "declare", "worker": "crawler"}));
+        assert!(caller.exists(&queue));
+        caller.delete(&queue);
+    }
+}
+
+#[test]
+fn work_that_was_lost_with_its_queue_can_be_submitted_again() {
+    let warren = Warren::new();
+    warren.serve(&["--queued-for", "1"]);
+    let (caller, queue) = (warren.caller(), warren.name("work.crawler"));
+    caller.ask("submit", &job("a"), "accepted");
+    eventually("the job is in its queue", || caller.depth(&queue) == Some(1));
+
+    caller.delete(&queue);
+    caller.await_state(&job("a"), "absent");
+}

@@ -1,0 +1,93 @@
+//! `serve --metrics`: the metrics, and the routes for liveness and readiness.
+
+use std::net::TcpListener;
+
+use serde_json::json;
+
+use crate::{
+    get,
+    support::{Port, Proxy, Warren, eventually, job, shared_node, with},
+};
+
+struct Endpoint {
+    address: String,
+    _port: Port,
+}
+
+impl Endpoint {
+    fn reserve() -> Endpoint {
+        let port = Port::reserve().unwrap();
+        Endpoint { address: format!("127.0.0.1:{}", port.number), _port: port }
+    }
+
+    fn metrics(&self) -> String {
+        get(&self.address, "/metrics").unwrap().1
+    }
+
+    #[track_caller]
+    fn await_route(&self, path: &str, status: u16, words: &str) {
+        eventually(&format!("{path} answers {status} {words}"), || {
+            get(&self.address, path).is_some_and(|page| page.0 == status && page.1.contains(words))
+        });
+    }
+
+    #[track_caller]
+    fn await_samples(&self, samples: &[&str]) {
+        for sample in samples {
+            eventually(sample, || self.metrics().lines().any(|line| line == *sample));
+        }
+    }
+}
+
+#[test]
+fn a_coordinator_is_always_live_and_ready_only_while_it_has_its_broker() {
+    let (warren, endpoint, line) =
+        (Warren::new(), Endpoint::reserve(), Proxy::to(shared_node().port()));
+    line.refuse();
+    warren.spawn(&["serve", "--amqp-url", &line.url(), "--metrics", &endpoint.address]);
+    for _ in 0..2 {
+        endpoint.await_route("/ready", 503, "connecting");
+        endpoint.await_route("/live", 200, "live");
+        endpoint.await_samples(&["warrener_ready 0", "warrener_leading 0"]);
+        line.restore();
+        endpoint.await_route("/ready", 200, "leading");
+        line.refuse();
+    }
+}
+
+#[test]
+fn the_leader_counts_what_it_does_and_its_standby_shows_that_it_takes_over() {
+    let (warren, first, second) = (Warren::new(), Endpoint::reserve(), Endpoint::reserve());
+    let leader = warren.serve(&["--metrics", &first.address]);
+    warren.serve(&["--metrics", &second.address]);
+    let worker = warren.caller().work_as("crawler", 1);
+    let page = with(job("https://private.example/a"), json!({"lane": "private"}));
+    worker.ask("submit", &page, "accepted");
+    worker.report(&worker.begin(), "done", json!({}));
+    worker.ask("submit", &page, "duplicate");
+    worker.ask("submit", &page, "duplicate");
+
+    let one_done = r#"warrener_works{state="done"} 1"#;
+    first.await_samples(&[
+        "warrener_leading 1",
+        "warrener_standbys 1",
+        "warrener_accepted_total 1",
+        "warrener_duplicates_total 2",
+        one_done,
+    ]);
+    assert!(!first.metrics().contains("private"), "a user's text is in a label");
+    second.await_route("/ready", 200, "standing by");
+    second.await_samples(&["warrener_ready 1", "warrener_leading 0", "warrener_epoch 1"]);
+
+    leader.kill();
+    second.await_samples(&["warrener_leading 1", "warrener_epoch 2", one_done]);
+}
+
+#[test]
+fn an_address_that_is_taken_stops_the_coordinator_and_names_the_flag() {
+    let taken = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = taken.local_addr().unwrap().to_string();
+    let output = Warren::new().run(&["serve", "--metrics", &address]);
+    assert_eq!(output.code, Some(1));
+    assert!(output.stderr.contains(&address) && output.stderr.contains("--metrics"), "{output:?}");
+}
