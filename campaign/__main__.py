@@ -35,14 +35,19 @@ def _options() -> argparse.Namespace:
         ("--jobs", 100_000, "jobs, besides the callbacks"),
         ("--faults", 100, "faults"),
         ("--seconds", 300, "over which the jobs and the faults are spread"),
-        ("--patience", 150, "further seconds for everything to end"),
+        ("--patience", 150, "seconds after the last fault for everything to end"),
         ("--nodes", 3, "RabbitMQ nodes"),
         ("--seed", 1, "decides the jobs and the faults"),
     ]:
         parser.add_argument(flag, type=_positive, default=default, help=meaning, metavar="N")
     parser.add_argument("--keep", action="store_true", help="keep logs and record after a pass too")
-    parser.set_defaults(binary=os.environ.get("WARRENER_BIN", "warrener"))
-    return parser.parse_args()
+    options = parser.parse_args()
+    options.binary = shutil.which(os.environ.get("WARRENER_BIN", "warrener"))
+    if not options.binary:
+        parser.error("WARRENER_BIN names no program; unset it, and campaign/run builds one")
+    if sys.platform != "linux":
+        parser.error("the campaign runs only on Linux")
+    return options
 
 
 def main() -> int:
@@ -50,7 +55,7 @@ def main() -> int:
     logging.getLogger("aiormq").setLevel(logging.CRITICAL)
     home, began = Path(tempfile.mkdtemp(prefix="warrener-campaign-")), time.monotonic()
     print(f"starting {options.nodes} nodes; logs go to {home}", file=sys.stderr)
-    limits = Limits(plan.slow_rate(options.jobs, options.seconds), worker_concurrency=16, workers=4)
+    limits = Limits(plan.slow_rate(options.jobs, options.seconds), worker_concurrency=32)
     with Cluster(home / "cluster", options.nodes) as cluster:
         status = json.loads(cluster.nodes[0].control("cluster_status", "--formatter", "json"))
         if len(status["running_nodes"]) != options.nodes:
@@ -69,6 +74,8 @@ def main() -> int:
         "faults": Counter(sorted(fault.kind for fault in record.faults)),
         "runs": Counter(sorted(visit.worker or "unknown" for visit in record.visits)),
         "repeats": sum(checker.repeats().values()),
+        "peak_concurrency": [checker.peak_concurrency(), plan.NARROW_CONCURRENCY],
+        "peak_rate": [checker.peak_rate(), round(limits.slow_rate, 1)],
         "violations": Counter(violation.split(":")[0] for violation in violations),
         "seconds": round(time.monotonic() - began),
     }

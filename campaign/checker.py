@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -21,7 +22,6 @@ _RATE_WINDOW_SECONDS = 10
 class Limits:
     slow_rate: float
     worker_concurrency: int
-    workers: int
 
 
 class Checker:
@@ -33,6 +33,11 @@ class Checker:
         self._visits: defaultdict[str, list[Visit]] = defaultdict(list)
         for visit in sorted(record.visits, key=lambda visit: visit.began):
             self._visits[visit.page].append(visit)
+        # A worker's reports may overlap its next runs.
+        self._most_in_hand = 2 * limits.worker_concurrency
+        self._hits: defaultdict[str | None, list[tuple[Fault, float]]] = defaultdict(list)
+        for worker in {victim for fault in record.faults for victim in fault.victims}:
+            self._note_hits(worker)
         self._stalls = sorted(
             (fault.began, fault.ended + RECOVERY_SECONDS) for fault in record.faults if fault.stalls
         )
@@ -66,8 +71,7 @@ class Checker:
     def _repeats(self) -> Iterator[str]:
         """Each needs a run of its own that a fault hit, and a worker has only so many in hand."""
         charged: Counter[tuple[Fault, str | None]] = Counter()
-        # A worker's reports may overlap its next runs.
-        most = 2 * self._limits.worker_concurrency
+        most = self._most_in_hand
         for name, repeats in self.repeats().items():
             for visit in self._visits[name]:
                 causes = [(fault, visit.worker) for fault in self._faults_of(visit)]
@@ -98,23 +102,28 @@ class Checker:
                 if after and (not before or after[0].began < before.ended):
                     yield f"out of order: {later} ran before {earlier} had ended"
 
-    def _lanes(self) -> Iterator[str]:
+    def peak_concurrency(self) -> int:
+        """In the narrow lane, of the runs that no fault hit."""
         narrow = self._undisturbed(plan.NARROW_LANE)
         edges = sorted([(v.began, 1) for v in narrow] + [(v.ended, -1) for v in narrow])
-        peak = max(itertools.accumulate(step for _, step in edges), default=0)
-        if peak > plan.NARROW_CONCURRENCY:
-            yield f"over a limit: {peak} jobs ran at once in lane {plan.NARROW_LANE}"
+        return max(itertools.accumulate(step for _, step in edges), default=0)
 
+    def peak_rate(self) -> float:
+        """In the slow lane, over any ten seconds, of the runs that no fault hit."""
         starts = sorted(visit.began for visit in self._undisturbed(plan.SLOW_LANE))
         windows = (
             bisect.bisect_left(starts, began + _RATE_WINDOW_SECONDS) - index
             for index, began in enumerate(starts)
         )
-        # The site sees a start late, so a window may also hold those in hand when it opens.
-        in_hand = self._limits.workers * self._limits.worker_concurrency
-        busiest = max(windows, default=0)
-        if busiest > self._limits.slow_rate * _RATE_WINDOW_SECONDS + in_hand:
-            yield f"over a limit: {busiest} starts in {_RATE_WINDOW_SECONDS} s in lane slow"
+        return max(windows, default=0) / _RATE_WINDOW_SECONDS
+
+    def _lanes(self) -> Iterator[str]:
+        if (peak := self.peak_concurrency()) > plan.NARROW_CONCURRENCY:
+            yield f"over a limit: {peak} jobs ran at once in lane {plan.NARROW_LANE}"
+        # The site sees a start late, so a window may also hold some from before it.
+        most = 1 + self._limits.slow_rate * (_RATE_WINDOW_SECONDS + IN_HAND_SECONDS)
+        if (rate := self.peak_rate()) > most / _RATE_WINDOW_SECONDS:
+            yield f"over a limit: {rate} jobs started a second in lane {plan.SLOW_LANE}"
 
     def _first_final(self, name: str) -> Visit | None:
         return next((visit for visit in self._visits[name] if visit.is_final), None)
@@ -131,8 +140,16 @@ class Checker:
                 reported = recovered
         return [
             fault
-            for fault in self._record.faults
-            if fault.began <= reported
-            and taken <= fault.ended
-            and (visit.worker in fault.victims if visit.worker else fault.kind == "kill worker")
+            for fault, oldest in self._hits[visit.worker]
+            if fault.began <= reported and taken <= fault.ended and oldest <= visit.ended
         ]
+
+    def _note_hits(self, worker: str) -> None:
+        """Notes its faults, each with the end of the oldest run that it could still have held."""
+        ends = sorted(visit.ended for visit in self._record.visits if visit.worker == worker)
+        for fault in (fault for fault in self._record.faults if worker in fault.victims):
+            index = bisect.bisect(ends, fault.began) - self._most_in_hand
+            oldest = ends[index] if index > 0 else -math.inf
+            self._hits[worker].append((fault, oldest))
+            if fault.kind == "kill worker":
+                self._hits[None].append((fault, oldest))

@@ -95,8 +95,7 @@ class Saboteur:
             node.kill()
             await asyncio.sleep(blow.seconds)
             node.start()
-            while not node.has_started():
-                await asyncio.sleep(0.2)
+            await asyncio.to_thread(node.await_start)
         self._note(blow, node.name, began, victims, stalls=True)
 
     def _note(

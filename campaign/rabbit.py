@@ -14,11 +14,10 @@ from .process import Tethered
 
 _START_SECONDS = 150
 _ON_LOOPBACK = "-kernel inet_dist_use_interface {127,0,0,1}"
-# For a stream's replicas. RabbitMQ cannot boot with it, so it is set afterwards.
-_LISTEN_ON_LOOPBACK = (
-    "-eval application:set_env(kernel,inet_default_listen_options,[{ip,{127,0,0,1}}])"
-)
-_NO_BUSY_WAIT = "+sbwt none +sbwtdcpu none +sbwtdio none"
+# A stream's replicas listen on every address, so they are tied to Linux's device `lo`.
+_REPLICAS_ON_LOOPBACK = "-kernel inet_default_listen_options [{bind_to_device,<<108,111>>}]"
+# A node shares its cores: it gets one scheduler, which does not busy-wait.
+_MODEST = "+S 1 +sbwt none +sbwtdcpu none +sbwtdio none"
 _handed_out: set[int] = set()
 
 
@@ -50,6 +49,9 @@ class Cluster:
         script = _server_script()
         # conda keeps its Erlang in PREFIX/bin, and the script in PREFIX/lib/rabbitmq/sbin.
         erlang = [str(prefix / "bin") for prefix in script.parents[3:4] if prefix != Path("/")]
+        flags = [_ON_LOOPBACK, _MODEST, "-start_epmd false"]
+        if size > 1:
+            flags.append(_REPLICAS_ON_LOOPBACK)
         self.script = script
         self.env = {
             name: value for name, value in os.environ.items() if not name.startswith("RABBITMQ_")
@@ -64,9 +66,7 @@ class Cluster:
             "RABBITMQ_ADVANCED_CONFIG_FILE": str(home / "advanced.config"),
             "RABBITMQ_ENABLED_PLUGINS_FILE": str(home / "plugins"),
             "RABBITMQ_CTL_ERL_ARGS": _ON_LOOPBACK,
-            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": " ".join(
-                [_ON_LOOPBACK, _LISTEN_ON_LOOPBACK, _NO_BUSY_WAIT, "-start_epmd false"]
-            ),
+            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": " ".join(flags),
         }
         home.mkdir(parents=True, exist_ok=True)
         (home / "env.conf").touch()
@@ -126,7 +126,7 @@ class Node:
             )
 
     def has_started(self) -> bool:
-        output = (self._home / "output").read_text()
+        output = (self._home / "output").read_text(errors="replace")
         if self._process is None or self._process.poll() is not None:
             raise RuntimeError(f"{self.name} has stopped:\n{output[-2000:]}")
         return "completed with" in output

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import json
 import sys
 import time
 from argparse import Namespace
@@ -48,13 +47,13 @@ class Stage:
             self._stack.callback(asyncio.create_task(self._show_progress()).cancel)
 
             options = self._options
+            blows = faults.schedule(options.seed, options.faults, options.seconds)
+            await asyncio.gather(*map(self._saboteur.strike, blows))
             try:
-                async with asyncio.timeout(options.seconds + options.patience):
-                    blows = faults.schedule(options.seed, options.faults, options.seconds)
-                    await asyncio.gather(*map(self._saboteur.strike, blows))
+                async with asyncio.timeout(options.patience):
                     await _until(lambda: self._has_settled(client))
             except TimeoutError:
-                self._record.mishaps.append(f"not settled within {options.patience} s of the end")
+                self._record.mishaps.append(f"not settled: {options.patience} s after the faults")
             await self._gather(client, site)
         return self._record
 
@@ -69,7 +68,7 @@ class Stage:
     async def _add_workers_and_producers(self, site: str) -> None:
         options, concurrency = self._options, self._limits.worker_concurrency
         rust = [options.binary, "work", "--http", "--allow-host", "127.0.0.1", "--worker", "fetch"]
-        for number in range(self._limits.workers // 2):
+        for number in range(2):
             await self._add("worker", f"rust{number}", *rust, "--concurrency", concurrency)
             name = f"python{number}"
             await self._add(
@@ -85,8 +84,8 @@ class Stage:
     def _worker_pids(self) -> dict[int, str]:
         return {actor.process.pid: actor.name for actor in self._actors["worker"] if actor.process}
 
-    def _ledgers(self) -> list[list[str]]:
-        return [ledger.read_text().splitlines() for ledger in self._home.glob("*.ledger")]
+    def _ledgers(self) -> list[dict[int, list[str]]]:
+        return [producer.read_ledger(ledger) for ledger in self._home.glob("*.ledger")]
 
     async def _has_settled(self, client: warrener.Client) -> bool:
         if any(len(ledger) < len(self.steps) for ledger in self._ledgers()):
@@ -103,7 +102,7 @@ class Stage:
         for actors in self._actors.values():
             record.mishaps += [f"{a.name} ended by itself" for a in actors if a.has_ended()]
         record.accepted = [
-            name for ledger in self._ledgers() for line in ledger for name in json.loads(line)
+            name for ledger in self._ledgers() for names in ledger.values() for name in names
         ]
         try:
             for first in range(0, len(self._names), 1_000):

@@ -9,7 +9,7 @@ from campaign.checker import Checker, Limits
 from campaign.plan import Page, Step
 from campaign.record import Fault, Record, Visit
 
-LIMITS = Limits(slow_rate=0.1, worker_concurrency=1, workers=1)
+LIMITS = Limits(slow_rate=0.1, worker_concurrency=1)
 NARROW = [Page(f"narrow{number}", plan.NARROW_LANE) for number in range(4)]
 SLOW = [Page(f"slow{number}", plan.SLOW_LANE) for number in range(3)]
 STEPS = [
@@ -104,6 +104,17 @@ def test_a_repeat_needs_a_fault_of_the_worker_that_had_the_job(record, hits, exp
 def test_one_fault_explains_one_repeat_of_a_job(record):
     repeat(record, "plain"), repeat(record, "plain")
     record.faults = [Fault("kill worker", "w", 0.5, 1, ("w",))]
+    assert found(record) == {"unexplained repeat"}
+
+
+def test_a_stall_excuses_no_job_that_the_worker_has_long_moved_on_from(record):
+    record.faults = [
+        Fault("alarm node", "n", 0, 400, stalls=True),
+        Fault("cut worker", "w", 350, 350, ("w",)),
+    ]
+    repeat(record, "narrow1")
+    assert found(record) == set()
+    repeat(record, "plain")
     assert found(record) == {"unexplained repeat"}
 
 
