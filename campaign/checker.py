@@ -12,7 +12,7 @@ from .plan import Page, Step
 from .record import Fault, Record, Visit
 
 # How long before and after its request a worker may have a job in hand, on a busy machine.
-IN_HAND_SECONDS = 3
+IN_HAND_SECONDS = 2
 # How long after a fault of a broker or a coordinator calls may still be held up.
 RECOVERY_SECONDS = 10
 _RATE_WINDOW_SECONDS = 10
@@ -141,7 +141,7 @@ class Checker:
         return [
             fault
             for fault, oldest in self._hits[visit.worker]
-            if fault.began <= reported and taken <= fault.ended and oldest <= visit.ended
+            if fault.began <= reported and taken <= fault.let_go and oldest <= visit.ended
         ]
 
     def _note_hits(self, worker: str) -> None:

@@ -6,7 +6,7 @@ from typing import Literal
 
 NARROW_LANE, NARROW_CONCURRENCY = "narrow", 3
 SLOW_LANE = "slow"
-_SLOW_SHARE = 0.02
+_LIMITED_SHARE = 0.01
 _STEP_JOBS = 100
 
 Script = Literal["plain", "flaky", "throttled", "doomed"]
@@ -36,8 +36,8 @@ class Step:
 
 
 def slow_rate(jobs: int, seconds: float) -> float:
-    """Twice what the lane needs on average, so that it binds after each outage."""
-    return max(2.0, 2 * _SLOW_SHARE * jobs / seconds)
+    """Three times what the lane needs on average, so that it binds after each outage."""
+    return max(2.0, 3 * _LIMITED_SHARE * jobs / seconds)
 
 
 def steps(seed: int, jobs: int) -> list[Step]:
@@ -66,6 +66,6 @@ def _page(dice: random.Random, name: str) -> Page:
     if dice.random() < 0.002:
         return Page(name, "touchy", "throttled" if dice.random() < 0.1 else "plain")
     lanes = [NARROW_LANE, SLOW_LANE, f"free{dice.randrange(50)}"]
-    [lane] = dice.choices(lanes, [0.02, _SLOW_SHARE, 0.96])
+    [lane] = dice.choices(lanes, [_LIMITED_SHARE, _LIMITED_SHARE, 1 - 2 * _LIMITED_SHARE])
     scripts: list[Script] = ["plain", "flaky", "doomed"]
     return Page(name, lane, dice.choices(scripts, [0.988, 0.01, 0.002])[0])

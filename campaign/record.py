@@ -33,6 +33,11 @@ class Fault:
     stalls: bool = False
     """Whether it can hold up every report, as a fault of a broker or a coordinator can."""
 
+    @property
+    def let_go(self) -> float:
+        """When its victims could take new jobs again. A kill or a cut is over at once."""
+        return self.ended if self.kind.startswith("freeze") else self.began
+
 
 @dataclass
 class Record:

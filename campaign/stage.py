@@ -111,9 +111,9 @@ class Stage:
                     *(client.inspect(producer.job(site, n)) for n in names)
                 )
                 record.states |= {n: str(a.state) for n, a in zip(names, answers, strict=True)}
-            for step in self._flows:
+            for name, reply in [(step.flow, client.flow(step.flow)) for step in self._flows]:
                 with contextlib.suppress(warrener.Refused):
-                    record.states[step.flow] = (await client.flow(step.flow)).state
+                    record.states[name] = (await reply).state
         except warrener.Error as error:
             record.mishaps.append(f"cannot read the final states: {error}")
 

@@ -85,6 +85,8 @@ def test_a_job_accepted_twice(record):
         ([Fault("kill worker", "w", 0.5, 1, ("w",))], True),
         ([Fault("kill worker", "bystander", 0.5, 1, ("bystander",))], False),
         ([Fault("kill worker", "w", 30, 31, ("w",))], False),
+        ([Fault("kill node", "n", -30, 30, ("w",))], False),
+        ([Fault("freeze worker", "w", -30, 30, ("w",))], True),
         ([Fault("kill coordinator", "c", 0.5, 1, stalls=True)], False),
         (
             [
