@@ -31,9 +31,9 @@ class Site(scrapy.Spider):
             url = response.urljoin(link.attrib["href"])
             if not url.startswith("http://127.0.0.1:"):
                 continue
-            if url.endswith("form.html"):
+            if url.endswith("/form.html"):
                 yield scrapy.FormRequest(url, formdata={"q": "ž"}, cb_kwargs={"via": "form"})
-            elif url.endswith("local.html"):
+            elif url.endswith("/local.html"):
                 yield scrapy.Request(url, lambda response: self.parse(response, "lambda"))
             else:
                 yield scrapy.Request(url)

@@ -129,11 +129,12 @@ async def test_a_call_that_is_lost_is_sent_again(warren, client):
     assert (await reply).status == "accepted"
 
 
-async def test_no_coordinator_is_said_plainly_and_a_late_one_is_found(vacant):
+async def test_no_coordinator_is_said_plainly_and_a_late_one_is_found(vacant, caplog):
     hasty, patient = await vacant.connect(timeout=0.5), await vacant.connect()
     reply = patient.ping()
     with pytest.raises(NoCoordinator, match="warrener serve"):
         await hasty.ping()
+    await eventually(lambda: "still waiting: no coordinator" in caplog.text)
     await vacant.serve()
     assert await reply
     vacant.coordinator.end()
@@ -152,13 +153,14 @@ async def test_a_broker_that_goes_away_is_named(vacant, relay):
     ("url", "complaint"),
     [
         ("amqp://guest:s3cret@127.0.0.1:{port}", "check the user, password"),
+        ("amqp://127.0.0.1:{port}/nowhere", "vhost nowhere not found"),
         ("amqp://guest:s3cret@127.0.0.1:{unused}", "is it running"),
         ("amqp://guest:s3cret@127.0.0.1:port", "cannot be read"),
         ("amqp://127.0.0.1:{unused}/s3cret@127.0.0.1", "cannot be read"),
         ("guest:s3cret@127.0.0.1", "cannot be read"),
     ],
 )
-async def test_no_password_reaches_an_error_or_a_log(node, caplog, url, complaint):
+async def test_a_bad_url_is_explained_without_its_password(node, caplog, url, complaint):
     caplog.set_level(logging.DEBUG)
     with pytest.raises((Error, ValueError), match=complaint) as raised:
         await Client.connect(url.format(port=node.port, unused=free_port()))

@@ -68,8 +68,8 @@ def site():
         site.shutdown()
 
 
-def crawl(warren, site, name):
-    settings = {
+def crawl(warren, site, name, **settings):
+    settings |= {
         "ADDONS": '{"warrener.scrapy.Addon": 0}',
         "CONCURRENT_REQUESTS": 4,
         "LOG_LEVEL": "WARNING",
@@ -102,6 +102,14 @@ async def test_three_processes_share_a_crawl_and_a_killed_one_loses_no_page(warr
     assert [await exit_status(process) for process in survivors] == [0, 0]
     assert set(scraped(warren)) == set(site.links)
     assert Counter(path for path, _, _ in site.visits) == Counter([*site.links, *in_hand])
+
+
+async def test_a_crawl_that_was_stopped_goes_on_where_it_was(warren, site):
+    assert await exit_status(crawl(warren, site, "first", CLOSESPIDER_PAGECOUNT=5)) == 0
+    assert 5 <= len(scraped(warren)) < PAGES
+    assert await exit_status(crawl(warren, site, "second")) == 0
+    assert sorted(path for path, _, _ in site.visits) == sorted(site.links)
+    assert set(scraped(warren)) == set(site.links)
 
 
 async def test_throttles_retries_redirects_forms_and_lambdas(warren, client, site):

@@ -4,6 +4,7 @@ import signal
 import sys
 import threading
 import time
+from datetime import timedelta
 from pathlib import Path
 
 import pika
@@ -83,6 +84,16 @@ async def test_whatever_a_handler_raises_fails_only_its_job(warren, client):
     del raised["exit"]
     await client.replay(Job("exit"))
     assert (await client.result(Job("exit"))).result == "fine"
+
+
+async def test_a_handler_can_set_freshness_and_a_bad_one_fails_the_job(warren, client):
+    warren.work(client, lambda run: Outcome.done(fresh_for=run.payload))
+    good = Job("HTTP://a/#b", processor="p", exact=True, payload="48h", fresh_for="1h")
+    bad = Job("b", payload="soon", attempts=1)
+    await client.submit_all([good, bad])
+    assert "fresh_for" in (await client.result(bad)).error
+    answer = await reaches(client, good, state="done")
+    assert answer.fresh_until - answer.since == timedelta(hours=48)
 
 
 async def test_a_throttle_pauses_the_lane_and_spends_no_attempt(warren, client):

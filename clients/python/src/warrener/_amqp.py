@@ -25,6 +25,7 @@ _REPLY_QUEUE_BYTES = 256 << 20
 _METHOD, _CONTENT_HEADER = 1, 2
 _BLOCKED = struct.pack(">I", aiormq.spec.Connection.Blocked.index)
 _UNBLOCKED = struct.pack(">I", aiormq.spec.Connection.Unblocked.index)
+_NOT_ALLOWED = struct.pack(">IH", aiormq.spec.Connection.Close.index, 530)
 
 
 class Lost(Unreachable):
@@ -32,7 +33,7 @@ class Lost(Unreachable):
 
 
 class Denied(Error):
-    """The broker refused the login, or the user lacks a permission."""
+    """The login or a certificate was refused, or the user lacks a permission."""
 
 
 class Broker:
@@ -70,6 +71,8 @@ def _explain(cause: BaseException | None) -> Error:
     )
     if isinstance(cause, denials):
         return Denied(f"the broker refused: {cause}; check the user, password and permissions")
+    if isinstance(cause and cause.__cause__, ssl.SSLCertVerificationError):
+        return Denied(f"{cause}; name the broker's certificate authority in `tls`")
     if isinstance(cause, TimeoutError):
         return Lost("the broker does not answer")
     return Lost(str(cause or "") or "the connection has closed")
@@ -97,11 +100,12 @@ class _Screen:
     """Drops the message properties that pamqp cannot read, such as a binary correlation id.
 
     Otherwise one such message would end this connection, and each one after it. It also notes
-    the broker's alarms, which aiormq keeps to itself.
+    the broker's alarms, and why it refuses a virtual host, which aiormq keeps to itself.
     """
 
     def __init__(self, reader: asyncio.StreamReader) -> None:
         self.is_blocked = False
+        self.refusal = ""
         self._reader = reader
         self._frame = b""
 
@@ -120,6 +124,8 @@ class _Screen:
         rest = await self._reader.readexactly(size + 1)
         if kind == _METHOD and rest.startswith((_BLOCKED, _UNBLOCKED)):
             self.is_blocked = rest.startswith(_BLOCKED)
+        if kind == _METHOD and rest.startswith(_NOT_ALLOWED):
+            self.refusal = rest[7 : 7 + rest[6]].decode(errors="replace")
         if kind == _CONTENT_HEADER:
             try:
                 pamqp.frame.unmarshal(head + rest)
@@ -164,8 +170,13 @@ class Connection:
         return bool(self._socket.screen and self._socket.screen.is_blocked)
 
     async def open(self) -> None:
-        async with _translated():
-            await self._inner.connect()
+        try:
+            async with _translated():
+                await self._inner.connect()
+        except Lost:
+            if refusal := self._socket.screen and self._socket.screen.refusal:
+                raise Denied(f"the broker refused: {refusal}; check the URL's path") from None
+            raise
         assert self._inner.transport
         self._inner.transport.connection.closing.add_done_callback(lambda f: self.end(_cause(f)))
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import math
 import random
 import time
 import uuid
@@ -18,6 +19,7 @@ from ._thread import CLOSED, Changes, log
 from ._wire import Fields
 
 _TICK_SECONDS = 0.25
+_FIRST_ANSWER_SECONDS = 3
 _LONGEST_RECONNECT_SECONDS = 2
 _MOST_EARLY_REVOCATIONS = 1_000
 
@@ -40,6 +42,8 @@ class Caller:
         self._presence: _Presence | None = None
         self._outage = ""
         self._closed = False
+        # None once a coordinator has answered, or the warning has been given.
+        self._warn_at: float | None = math.inf
         self._tasks: list[asyncio.Task[NoReturn]] = []
         self._watchers: dict[int, Callable[[str], None]] = {}
         # A revocation can overtake the task that is about to watch for it.
@@ -167,6 +171,16 @@ class Caller:
                 if call.deadline < now:
                     call.fail(self._silence())
             self.calls.resend(sent_before=now - RESEND_SECONDS)
+            self._notice_silence(now)
+
+    def _notice_silence(self, now: float) -> None:
+        """A newcomer who forgot the coordinator should not have to wait out the timeout."""
+        if self._warn_at is None or not self.calls.pending:
+            return
+        self._warn_at = min(self._warn_at, now + _FIRST_ANSWER_SECONDS)
+        if self._warn_at < now:
+            self._warn_at = None
+            log.warning("still waiting: %s", self._silence())
 
     def _silence(self) -> Error:
         if not self._presence:
@@ -183,6 +197,7 @@ class Caller:
         with contextlib.suppress(ValueError):
             body = _wire.decode(delivery.body)
             if delivery.correlation_id:
+                self._warn_at = None
                 self.calls.receive(delivery.correlation_id, body)
                 return
             match body:

@@ -8,7 +8,7 @@ from typing import Any
 from . import _answers, _wire
 from ._answers import Flow
 from ._client import Client
-from ._wire import Fields
+from ._wire import Duration, Fields, Json
 
 _ERROR_CHARACTERS = 4096
 
@@ -52,11 +52,13 @@ class Outcome:
 
     _op: str
     _fields: Fields
+    _fresh_for: Json | None = None
 
     @classmethod
-    def done(cls, result: Any = None) -> "Outcome":
-        """The result is kept if it is at most 64 KiB of JSON."""
-        return cls("done", {"result": _wire.result(result)})
+    def done(cls, result: Any = None, *, fresh_for: Duration | None = None) -> "Outcome":
+        """The result is kept if it is at most 64 KiB of JSON. `fresh_for` replaces the job's."""
+        freshness = None if fresh_for is None else _wire.encode(_wire.duration(fresh_for))
+        return cls("done", {"result": _wire.result(result)}, freshness)
 
     @classmethod
     def throttled(cls, retry_after: str | float | timedelta | None = None) -> "Outcome":

@@ -141,7 +141,12 @@ class Shift:
             start = await self._start(text)
             if start["status"] == "run":
                 run = Run(self._client, job, start)
-                await self._report(text, run, await self._perform(run, delivery))
+                outcome = await self._perform(run, delivery)
+                try:
+                    await self._report(_as_reported(job, text, outcome), run, outcome)
+                except Refused as refusal:
+                    # Without a report that counts, the job would be running for good.
+                    await self._report(text, run, Outcome.fail(refusal))
         except (ValueError, Refused) as error:
             log.error(
                 "setting a delivery aside in `%s.rejected`: %s", self._caller.namespace, error
@@ -216,6 +221,14 @@ class Shift:
 async def _ack_early(delivery: Delivery) -> None:
     await asyncio.sleep(_EARLY_ACK_SECONDS)
     await asyncio.shield(delivery.ack())
+
+
+def _as_reported(job: Fields, text: Json, outcome: Outcome) -> Json:
+    if outcome._fresh_for is None:
+        return text
+    # All that `done` reads of a job. The rest might not survive being written again.
+    names = {name: job.get(name) for name in ("url", "worker", "processor", "exact", "ticket")}
+    return _wire.extend(b'{"fresh_for":%s}' % outcome._fresh_for, **names)
 
 
 def _read(body: bytes, queue: str) -> tuple[Fields, Json]:

@@ -101,6 +101,11 @@ class Scheduler(BaseScheduler):
         self._client = await Client.connect(
             settings.get("WARRENER_AMQP_URL"), namespace=settings.get("WARRENER_NAMESPACE")
         )
+        try:
+            await self._client.ping()
+        except BaseException:
+            await self._client.close()
+            raise
         self._frontier = Frontier(self._client, self._crawl, self._changes)
         concurrency = settings.getint("CONCURRENT_REQUESTS") or 16
         self._worker = Worker(self._client, self._crawl, concurrency=concurrency, signals=False)
