@@ -122,3 +122,9 @@ impl fmt::Debug for Client {
         write!(f, "Client({} at {})", self.board.namespace, self.board.broker)
     }
 }
+
+/// The manual's examples must compile.
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/rust.md")]
+#[doc = include_str!("../../docs/workers.md")]
+struct Manual;
