@@ -18,8 +18,8 @@ use tracing::warn;
 use super::run::Delivered;
 use crate::amqp::{self, Channel, Connection, Consume, Consumer, Delivery};
 
-/// Below this mean, a job is not much longer than the round trips that fetch the next.
-const QUICK: Duration = Duration::from_millis(100);
+/// Below this mean, the round trips that fetch the next job cost more than keeping it waiting.
+const QUICK: Duration = Duration::from_millis(250);
 /// Per slot, when jobs are quick: one that is reporting, one that runs, and one that is next.
 const AHEAD: usize = 3;
 const KEEP_WAITING_FOR: Duration = Duration::from_secs(1);
