@@ -6,6 +6,7 @@ mod support;
 mod bad_input;
 mod broker;
 mod calls;
+mod cluster;
 mod crashes;
 mod demo;
 mod deployment;

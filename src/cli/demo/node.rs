@@ -24,9 +24,9 @@ const BOOT_FOR: Duration = Duration::from_secs(180);
 const ERLANG_FLAGS: &str = "-kernel inet_dist_use_interface {127,0,0,1} -start_epmd false \
                             +sbwt none +sbwtdcpu none +sbwtdio none";
 
-/// Keeps a stream's replicas on loopback. RabbitMQ cannot boot with it, so it is set afterwards.
-const AFTER_BOOT: &str =
-    "-eval application:set_env(kernel,inet_default_listen_options,[{ip,{127,0,0,1}}])";
+/// A stream's replicas listen on every address. Only this, which binds them to `lo`, prevents it.
+const REPLICAS_ON_LOOPBACK: &str =
+    "-kernel inet_default_listen_options [{bind_to_device,<<108,111>>}]";
 
 /// How a node differs from a bare one.
 #[derive(Clone, Default)]
@@ -66,9 +66,14 @@ impl Options {
         self
     }
 
+    /// For a node that others will join.
+    pub fn clustered(self) -> Options {
+        if cfg!(target_os = "linux") { self.erlang_flags(REPLICAS_ON_LOOPBACK) } else { self }
+    }
+
     /// Joins the cluster of a running node.
     pub fn join(self, peer: &Node) -> Options {
-        Options { peer: Some((peer.name.clone(), peer.cluster.clone())), ..self }
+        Options { peer: Some((peer.name.clone(), peer.cluster.clone())), ..self.clustered() }
     }
 
     /// Lays out the node, and does not boot it yet.
@@ -105,7 +110,7 @@ impl Options {
 
         Ok(Node {
             process: Mutex::new(None),
-            erlang_flags: format!("{ERLANG_FLAGS} {AFTER_BOOT}{}", self.erlang_flags),
+            erlang_flags: format!("{ERLANG_FLAGS}{}", self.erlang_flags),
             name,
             script,
             cluster,
