@@ -28,3 +28,11 @@ need_compiler() {
   has cargo || { say "error: cargo is missing. Install Rust with rustup, and run this again."; exit 1; }
   has cc || install_package build-essential gcc
 }
+
+# What the tests need beside RabbitMQ. Debian's chromium-driver brings Chromium with it.
+need_test_tools() {
+  python3 -c 'import ensurepip, venv' 2>/dev/null || install_package python3-venv python
+  has ps || install_package procps procps
+  has npm || install_package npm node
+  has chromedriver || install_package chromium-driver chromedriver
+}
