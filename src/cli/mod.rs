@@ -51,7 +51,7 @@ pub fn command_line() -> ExitCode {
             // Whoever read the output, `head` perhaps, has seen enough.
             return ExitCode::FAILURE;
         }
-        let text = format!("{error:#}").replace(|c: char| c.is_control() && c != '\n', "\u{fffd}");
+        let text = format!("{error:#}").replace(|c| operate::steers(c) && c != '\n', "\u{fffd}");
         eprintln!("error: {text}");
         ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
     })

@@ -36,8 +36,9 @@ pub enum Step {
     Seal {},
     /// Enters [`Phase::Moving`].
     Copied {},
-    /// A page of [`Entry`]: unfinished works whose jobs the coordinator keeps. Those that wait
-    /// only for their lane come first, in their order, and again until they are `moved`.
+    /// A page of [`Entry`]: the jobs that wait only for their lanes, from the head of each line.
+    InLine {},
+    /// A page of [`Entry`]: unfinished works whose jobs the coordinator keeps.
     Kept { after: Option<String> },
     /// A page of the work queues that should hold jobs.
     Queues { after: Option<String> },

@@ -27,6 +27,7 @@ use clap::CommandFactory;
 use coordinator::Coordinator;
 use forget::Verb;
 use output::Output;
+pub(super) use output::steers;
 
 use super::{Cli, Global, Usage};
 

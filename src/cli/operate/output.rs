@@ -92,7 +92,7 @@ pub(super) fn note(text: &str) {
 }
 
 /// Controls, and the marks that reorder a line or break it.
-fn steers(c: char) -> bool {
+pub(in crate::cli) fn steers(c: char) -> bool {
     c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 

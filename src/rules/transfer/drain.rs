@@ -146,19 +146,18 @@ impl Rules {
         Ok(Answer::default())
     }
 
-    pub(super) fn kept(&self, after: Option<Key>) -> Answer {
-        // A revoked run gets its time to stop, before its job can start elsewhere.
-        let entry = |key, work: &Work| {
-            let may_move = work.kept().is_some() && work.past().stopping.is_none();
-            may_move.then(|| self.work_entry(key, work)).flatten()
-        };
+    pub(super) fn in_line(&self) -> Answer {
         let lines = self.traffic.lanes.values().flat_map(|load| load.lines.values());
-        let mut in_line = lines.flat_map(|line| &line.held).map(|&(_, _, key)| key).peekable();
-        if in_line.peek().is_some() {
-            let entries = in_line.map(|key| ((), entry(key, &self.work(key))));
-            return Answer { cursor: Some(cursor(&after)), ..page(entries) };
-        }
-        page(self.store.works_after(after).map(|(key, work)| (key, entry(key, &work))))
+        let keys = lines.flat_map(|line| &line.held).map(|&(_, _, key)| key);
+        page(keys.map(|key| ((), self.work_entry(key, &self.work(key)))))
+    }
+
+    pub(super) fn kept(&self, after: Option<Key>) -> Answer {
+        page(self.store.works_after(after).map(|(key, work)| {
+            // A revoked run gets its time to stop, before its job can start elsewhere.
+            let may_move = work.kept().is_some() && work.past().stopping.is_none();
+            (key, may_move.then(|| self.work_entry(key, &work)).flatten())
+        }))
     }
 
     pub(super) fn queues(&self, after: Option<Key>) -> Answer {

@@ -30,6 +30,7 @@ impl Rules {
             Step::Begin { to, id } => self.begin_drain(&to, &id),
             Step::Seal {} => self.seal(),
             Step::Copied {} => self.copied(),
+            Step::InLine {} => Ok(self.in_line()),
             Step::Kept { after } => Ok(self.kept(place(after)?)),
             Step::Queues { after } => Ok(self.queues(place(after)?)),
             Step::Moved { keys } => self.moved(keys),

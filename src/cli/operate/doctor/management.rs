@@ -3,12 +3,13 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::{Context, Result, bail};
+use bytesize::ByteSize;
 use reqwest::{Certificate, StatusCode};
 use serde::Deserialize;
 use serde_json::Value;
 use url::Url;
 
-use super::{Finding, Patient, topology::too_small};
+use super::{Finding, Patient};
 use crate::{
     cli::{Usage, operate::output::counted},
     protocol::{Namespace, listing::Overview},
@@ -157,4 +158,13 @@ impl Queue {
         }
         findings
     }
+}
+
+/// The journal must keep the last complete sweep while the next is written, and all between.
+fn too_small(retention: u64, leader: Option<&Overview>) -> Option<String> {
+    let stored = leader?.max_stored_bytes;
+    (retention / 8 < stored).then(|| {
+        let (retention, stored) = (ByteSize(retention), ByteSize(stored));
+        format!("the journal keeps {retention}, less than 8 times --max-stored ({stored})")
+    })
 }

@@ -111,7 +111,7 @@ async fn examine(
     }
     let overview = overview.as_ref();
     report.add("events", broker::events(patient, overview).await)?;
-    report.add("topology", topology::check(patient, overview).await)?;
+    report.add("topology", topology::check(patient).await)?;
     let policies = match management {
         Some(management) => management.check(patient, overview).await,
         None => {

@@ -1,26 +1,30 @@
 //! Whether the namespace's exchanges and queues exist, and are what they should be.
 
 use anyhow::Result;
-use bytesize::ByteSize;
 
 use super::{Finding, Patient};
 use crate::{
-    amqp::{self, Connection, Error, topology::Queue},
+    amqp::{
+        self, Connection, Error,
+        topology::{Argument, Queue},
+    },
     cli::operate::output::counted,
-    protocol::{Namespace, listing::Overview},
 };
 
 /// With any of these changed, calls or stored state can be lost.
 const VITAL_ARGUMENTS: [&str; 6] = [
-    "'durable'",
-    "'x-queue-type'",
-    "'x-single-active",
-    "'x-max-age'",
-    "'x-expires'",
-    "'x-message-ttl'",
+    "durable",
+    "x-queue-type",
+    "x-single-active-consumer",
+    "x-max-age",
+    "x-expires",
+    "x-message-ttl",
 ];
+/// The journal's sizes are the operator's choice, and a coordinator checks them as it starts.
+const JOURNAL_SIZES: [&str; 2] = ["x-max-length-bytes", "x-stream-max-segment-size-bytes"];
+const MAX_DIFFERENCES: usize = 12;
 
-pub(super) async fn check(patient: &Patient, leader: Option<&Overview>) -> Result<Vec<Finding>> {
+pub(super) async fn check(patient: &Patient) -> Result<Vec<Finding>> {
     let (namespace, connection) = (&patient.namespace, patient.connect().await?);
     let (mut findings, mut missing, mut forbidden) = (Vec::new(), Vec::new(), false);
     let mut exists = |name: &str, found: amqp::Result<()>| {
@@ -48,7 +52,7 @@ pub(super) async fn check(patient: &Patient, leader: Option<&Overview>) -> Resul
                 "look at them in the management UI, mend their sender, and purge the queue",
             ));
         }
-        let compared = compare(&connection, namespace, &queue, leader).await;
+        let compared = compare(&connection, queue.clone(), queue.name == namespace.journal()).await;
         exists(&queue.name, compared.map(|differences| findings.extend(differences)))?;
     }
     if !missing.is_empty() {
@@ -65,55 +69,51 @@ pub(super) async fn check(patient: &Patient, leader: Option<&Overview>) -> Resul
     Ok(findings)
 }
 
+/// A refused declaration names one difference. Giving in to it brings out the next.
 async fn compare(
     connection: &Connection,
-    namespace: &Namespace,
-    queue: &Queue,
-    leader: Option<&Overview>,
+    mut queue: Queue,
+    is_journal: bool,
 ) -> amqp::Result<Option<Finding>> {
-    let mut declared = connection.channel().await?.declare(queue).await;
-    // The journal's size is the operator's choice, and only a refusal tells what it is.
-    let mut retention = 1 << 30;
-    if queue.name == namespace.journal() {
-        if let Err(Error::Differs(text)) = &declared
-            && let Some(bytes) = current_size(text)
-        {
-            retention = bytes;
-            declared = connection.channel().await?.declare(&Queue::journal(namespace, bytes)).await;
-        }
-        if declared.is_ok() {
-            let cure = "lower --max-stored, or `warrener drain` to a namespace with a larger \
-                        --journal-size";
-            return Ok(too_small(retention, leader).map(|finding| Finding::problem(finding, cure)));
-        }
-    }
-    let Err(Error::Differs(text)) = declared else {
-        return declared.map(|()| None);
-    };
-    let difference = text.trim_start_matches("PRECONDITION_FAILED - ");
-    Ok(Some(if VITAL_ARGUMENTS.iter().any(|argument| text.contains(argument)) {
-        let cure = match queue.name == namespace.journal() {
-            true => "`warrener drain` to a new namespace, whose journal a coordinator declares",
-            false => "delete the queue; a coordinator declares it again, and callers resend",
+    let mut differences = Vec::new();
+    for _ in 0..MAX_DIFFERENCES {
+        let refusal = match connection.channel().await?.declare(&queue).await {
+            Ok(()) => break,
+            Err(Error::Differs(refusal)) => refusal,
+            Err(error) => return Err(error),
         };
-        Finding::problem(difference, cure)
-    } else {
-        Finding::warning(difference, "if that is not on purpose, delete the queue once it is empty")
+        let Some((name, current)) = difference(&refusal) else {
+            return Err(Error::Differs(refusal));
+        };
+        let words = format!("{name} is {}", current.unwrap_or("not set"));
+        if VITAL_ARGUMENTS.contains(&name) {
+            let cure = match is_journal {
+                true => "`warrener drain` to a new namespace, whose journal a coordinator declares",
+                false => "delete the queue; a coordinator declares it again, and callers resend",
+            };
+            let finding = format!("on {}, {words}, so state or calls can be lost", queue.name);
+            return Ok(Some(Finding::problem(finding, cure)));
+        }
+        if !(is_journal && JOURNAL_SIZES.contains(&name)) {
+            differences.push(words);
+        }
+        let Some(at) = queue.arguments.iter().position(|(ours, _)| *ours == name) else {
+            break;
+        };
+        let (name, _) = queue.arguments.remove(at);
+        let value = |text: &str| text.parse().map_or(Argument::Text(text.into()), Argument::Number);
+        queue.arguments.extend(current.map(|current| (name, value(current))));
+    }
+    Ok((!differences.is_empty()).then(|| {
+        Finding::warning(
+            format!("on {}, {}", queue.name, differences.join(", and ")),
+            "if that is not on purpose, delete the queue once it is empty",
+        )
     }))
 }
 
-/// From "inequivalent arg 'x-max-length-bytes' for queue …: received '1' but current is '2'".
-fn current_size(refusal: &str) -> Option<u64> {
-    let (_, current) =
-        refusal.split_once("arg 'x-max-length-bytes'")?.1.rsplit_once("current is")?;
-    current.split('\'').nth(1)?.parse().ok()
-}
-
-/// The journal must keep the last complete sweep while the next is written, and all between.
-pub(super) fn too_small(retention: u64, leader: Option<&Overview>) -> Option<String> {
-    let stored = leader?.max_stored_bytes;
-    (retention / 4 < stored).then(|| {
-        let (retention, stored) = (ByteSize(retention), ByteSize(stored));
-        format!("the journal keeps {retention}, less than 4 times --max-stored ({stored})")
-    })
+/// An argument and its value, from "inequivalent arg 'x' for queue …: … but current is '2'".
+fn difference(refusal: &str) -> Option<(&str, Option<&str>)> {
+    let (name, rest) = refusal.split_once("inequivalent arg '")?.1.split_once('\'')?;
+    Some((name, rest.rsplit_once("current is")?.1.split('\'').nth(1)))
 }

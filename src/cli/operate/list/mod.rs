@@ -68,7 +68,9 @@ pub(super) fn read(
     if first == "{" || is_array(first) {
         bail!("this is one JSON document; write a job per line, as `jq -c '.[]'` does to an array");
     }
-    if first.starts_with('{') {
+    // Below a stray first line, jobs would pass for a table or for URLs.
+    let has_jobs = || sample.iter().any(|line| job(line).is_ok());
+    if first.starts_with('{') || (!is_url(first) && layout.column.is_none() && has_jobs()) {
         lines.put_back(sample);
         return each_line(lines, &mut sink, job);
     }
@@ -91,8 +93,7 @@ fn sample(lines: &mut Lines<impl Read>, layout: &Layout) -> Result<Vec<Line>> {
             continue;
         }
         let text = line.trimmed();
-        let is_bare = text.contains(':') && !text.contains([' ', '\t', ',', ';', '|']);
-        let settles = text.starts_with('{') || (is_bare && layout.column.is_none());
+        let settles = text.starts_with('{') || (is_url(text) && layout.column.is_none());
         sample.push(line);
         if settles && sample.len() == 1 {
             break;
@@ -121,7 +122,9 @@ fn url(text: &str) -> Item {
 /// A line of plain text, which may be in quotes or have a comment after it.
 fn loose_url(line: &Line, on_the_web: bool) -> Result<Item, String> {
     let text = line.legible(line.trimmed())?;
-    if let Some(quoted) = table::unquote(text) {
+    if text.starts_with("{\"") {
+        return job(line);
+    } else if let Some(quoted) = table::unquote(text) {
         return plausible(&quoted, on_the_web);
     }
     let (text, rest) = text.split_once(char::is_whitespace).unwrap_or((text, ""));
@@ -142,6 +145,11 @@ fn plausible(text: &str, on_the_web: bool) -> Result<Item, String> {
         return Err(format!("`{text}` is no URL, unlike the others; remove it, or pass --plain"));
     }
     Ok(url(text))
+}
+
+/// Whether a line can be nothing else.
+fn is_url(text: &str) -> bool {
+    text.contains(':') && !text.contains([' ', '\t', ',', ';', '|'])
 }
 
 fn mentions_web(text: &str) -> bool {

@@ -89,6 +89,16 @@ fn jobs_pass_unchanged_and_come_out_of_dead_entries() {
 }
 
 #[test]
+fn a_job_is_never_taken_for_a_url() {
+    let job = r#"{"url":"a","worker":"b"}"#;
+    assert_eq!(
+        guessed(format!("```json\n{job}\n{job}\n{job}\n```\n")),
+        ["!1", job, job, job, "!5"]
+    );
+    assert_eq!(guessed(format!("{B}\n{job}\n")), [B, job]);
+}
+
+#[test]
 fn a_bad_line_is_numbered_and_spoils_no_other() {
     assert_eq!(guessed(format!("\r\n\r\nMy seeds\r\nlinks\r\n{A}\r\n{B}")), ["!3", "!4", A, B]);
     assert_eq!(guessed(&b"a:1\ncaf\xe9:2\na:3"[..]), ["a:1", "!2", "a:3"]);

@@ -99,9 +99,10 @@ impl Args {
         if self.reopen {
             return self.reopen(global, &source).await;
         }
+        let is_begun = source.drain().await?.is_some();
         let (target, to) = self.target(global).await.context("the target cannot take it")?;
         let (_, id) = (identify(&source).await?, identify(&target).await?);
-        if source.drain().await?.is_none() {
+        if !is_begun {
             self.consent.obtain(&format!("close `{namespace}`, and move it to {to}"))?;
         }
         let begun = source.step::<transfer::Drain>(Step::Begin { to: to.clone(), id }).await?;
@@ -224,8 +225,7 @@ impl Drain {
 
     /// Everything but the unfinished jobs.
     async fn copy(&mut self) -> Result<()> {
-        let source = self.source.clone();
-        let mut pages = source.steps(|after| Step::Export { after });
+        let mut pages = self.source.steps(|after| Step::Export { after });
         while let Some(mut entries) = pages.try_next().await? {
             entries.retain(|entry| match entry {
                 Entry::Work(work) if work.state.is_under_way() => {
@@ -244,7 +244,9 @@ impl Drain {
     async fn move_jobs(&mut self) -> Result<u64> {
         let (mut progressed, mut moved) = (Instant::now(), self.moved);
         loop {
-            self.move_kept().await?;
+            // Lines first, which keeps their order. The rest takes a search of all works.
+            self.move_all(|_| Step::InLine {}).await?;
+            self.move_all(|after| Step::Kept { after }).await?;
             for queue in self.source.queues().await? {
                 if let Some(mut tap) =
                     Tap::open(&self.broker, &self.namespace, "drain", queue).await?
@@ -270,23 +272,17 @@ impl Drain {
         }
     }
 
-    async fn move_kept(&mut self) -> Result<()> {
-        let source = self.source.clone();
-        let mut pages = source.steps(|after| Step::Kept { after });
-        while let Some(entries) = pages.try_next().await? {
-            self.move_page(&entries).await?;
-        }
-        Ok(())
-    }
-
-    async fn move_page(&mut self, entries: &[Entry]) -> Result<()> {
+    async fn move_all(&mut self, step: impl Fn(Option<String>) -> Step) -> Result<()> {
         let key = |entry: &Entry| if let Entry::Work(work) = entry { Some(work.key) } else { None };
-        let keys: Vec<Key> = entries.iter().filter_map(key).collect();
-        if !keys.is_empty() {
-            self.hand_over(entries).await?;
-            self.moved += keys.len() as u64;
-            self.source.step::<Json>(Step::Moved { keys }).await?;
-            self.progress.show(&format!("moved {}", counted(self.moved, "job")));
+        let mut pages = self.source.steps(step);
+        while let Some(entries) = pages.try_next().await? {
+            let keys: Vec<Key> = entries.iter().filter_map(key).collect();
+            if !keys.is_empty() {
+                self.hand_over(&entries).await?;
+                self.moved += keys.len() as u64;
+                self.source.step::<Json>(Step::Moved { keys }).await?;
+                self.progress.show(&format!("moved {}", counted(self.moved, "job")));
+            }
         }
         Ok(())
     }
@@ -313,8 +309,7 @@ impl Drain {
             }
             acks_all &= handed.len() == tags.len();
             tap.ack(&handed, acks_all).await?;
-            let entries = self.source.step(Step::Kept { after: None }).await?;
-            self.move_page(&entries).await?;
+            self.move_all(|_| Step::InLine {}).await?;
             if is_full {
                 break;
             }

@@ -117,21 +117,17 @@ async fn borrow(
     coordinator: &Coordinator,
     writer: &mut Writer<impl Write>,
 ) -> Result<()> {
-    let (mut unread, mut room) = (tap.ready().await? as usize, 0);
-    while unread > 0 {
+    let mut room = 0;
+    while tap.expected > 0 {
         if room == 0 {
-            room = unread.min(BORROWED.into());
+            room = tap.expected.min(BORROWED.into());
             tap.widen(room as u16).await?;
         }
-        let mut taken = tap.take().await?;
+        let taken = tap.take().await?;
         if taken.is_empty() && tap.ready().await? == 0 {
-            // The last of them may have been on their way.
-            taken = tap.take().await?;
-            if taken.is_empty() {
-                break;
-            }
+            break;
         }
-        (unread, room) = (unread.saturating_sub(taken.len()), room.saturating_sub(taken.len()));
+        room = room.saturating_sub(taken.len());
         let jobs = taken.into_iter().filter_map(|(_, job)| job).collect();
         let entries = still_queued(coordinator, jobs).await?;
         writer.queued = writer.queued.saturating_sub(entries.len() as u64);

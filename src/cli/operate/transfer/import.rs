@@ -163,7 +163,7 @@ fn header(line: &str) -> Result<Namespace> {
     let line: Value = serde_json::from_str(line).unwrap_or_default();
     let header = &line["warrener_export"];
     let version = header["version"].as_u64().context(
-        "it does not begin as an export does; pass --done for a list of works that are done",
+        "it does not begin as an export does; restore its first line, or pass --done for a list",
     )?;
     if version != u64::from(VERSION) {
         bail!("it is an export of version {version}, and this reads {VERSION}; update warrener");

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use futures_util::TryStreamExt;
+use futures_util::{TryStreamExt, future::try_join_all};
 use tokio::time::timeout;
 
 use crate::{
@@ -12,12 +12,14 @@ use crate::{
     protocol::{Job, Json, Namespace, limits, transfer::Step},
 };
 
-/// How long a queue may be silent before it is asked whether it is empty.
-const QUIET_FOR: Duration = Duration::from_millis(200);
+/// How long to wait for a job that was in the queue. A worker may have taken it since.
+const DELIVER_WITHIN: Duration = Duration::from_secs(2);
 const BUFFERED_BYTES: u64 = 32 << 20;
 
 /// A consumer on a connection of its own, which stalls whenever its reader does.
 pub(super) struct Tap {
+    /// How many of the messages that were ready at first are yet to be taken.
+    pub expected: usize,
     queue: String,
     name: String,
     channel: Channel,
@@ -53,7 +55,7 @@ impl Tap {
         let name = format!("{namespace} {command} {}", process_name());
         let asking = broker.connect(&name, Intake::BY_PREFETCH).await?;
         let aside = asking.channel().await?;
-        match aside.measure(&queue).await {
+        let (ready, _) = match aside.measure(&queue).await {
             Ok((0, _)) | Err(amqp::Error::NotFound(_)) => {
                 asking.close().await;
                 return Ok(None);
@@ -63,7 +65,8 @@ impl Tap {
         let intake = Intake { max_buffered_bytes: BUFFERED_BYTES, ..Intake::BY_PREFETCH };
         let taking = broker.connect(&name, intake).await?;
         let (channel, consumers) = (taking.channel().await?, Vec::new());
-        Ok(Some(Tap { queue, name, channel, consumers, aside, connections: [taking, asking] }))
+        let (expected, connections) = (ready as usize, [taking, asking]);
+        Ok(Some(Tap { expected, queue, name, channel, consumers, aside, connections }))
     }
 
     pub async fn ready(&self) -> Result<u32> {
@@ -79,13 +82,16 @@ impl Tap {
         Ok(())
     }
 
-    /// What has arrived, up to a page. It is empty after a silence.
+    /// What has arrived, up to a page. It is empty after a silence, or once nothing is expected.
     pub async fn take(&mut self) -> Result<Vec<Taken>> {
         let (mut taken, mut bytes) = (Vec::new(), 0);
         let Some(consumer) = self.consumers.last_mut() else {
             return Ok(taken);
         };
-        let mut next = timeout(QUIET_FOR, consumer.next()).await.ok();
+        let mut next = match self.expected {
+            0 => consumer.try_next(),
+            _ => timeout(DELIVER_WITHIN, consumer.next()).await.ok(),
+        };
         while let Some(delivery) = next.take().transpose()? {
             bytes += delivery.body.len();
             taken.push((delivery.tag, job(delivery.body)));
@@ -93,17 +99,16 @@ impl Tap {
                 next = consumer.try_next();
             }
         }
+        self.expected = self.expected.saturating_sub(taken.len());
         Ok(taken)
     }
 
+    /// One ack serves if these `are_all` that is unacked so far.
     pub async fn ack(&self, tags: &[u64], are_all: bool) -> Result<()> {
-        match tags.last() {
-            Some(&last) if are_all => self.channel.ack_through(last).await?,
-            _ => drop(
-                futures_util::future::try_join_all(tags.iter().map(|&tag| self.channel.ack(tag)))
-                    .await?,
-            ),
+        if let Some(&last) = tags.last().filter(|_| are_all) {
+            return Ok(self.channel.ack_through(last).await?);
         }
+        try_join_all(tags.iter().map(|&tag| self.channel.ack(tag))).await?;
         Ok(())
     }
 

@@ -1,0 +1,108 @@
+use std::fs;
+
+use lapin::{BasicProperties, options::*, types::FieldTable};
+use serde_json::json;
+
+use crate::{
+    Shell, assert_has,
+    guarded::{self, acting_as, file, tls_url},
+    kill,
+    support::{Warren, block_on, job},
+    words,
+};
+
+fn certificates(authority: &str, client: &str) -> String {
+    let [ca, cert, key] = [
+        format!("{authority}-ca.pem"),
+        format!("{client}-client.pem"),
+        format!("{client}-client.key"),
+    ]
+    .map(|name| file(&name));
+    format!("--tls-ca {ca} --tls-cert {cert} --tls-key {key}")
+}
+
+#[test]
+fn tls_takes_good_certificates_and_no_others() {
+    let node = guarded::node();
+    let plain = Warren::on(&node);
+    let secure = Warren::at(&tls_url("localhost"), &plain.namespace);
+    let good = certificates("good", "good");
+    secure.spawn(&words(&format!("serve {good}"))).await_log("leading");
+    assert_eq!(secure.says(&format!("submit a:1 {good}")), "1 accepted, 0 duplicate\n");
+    assert_has(&secure.sh(&format!("doctor {good}")).stdout, "RabbitMQ ");
+
+    let misnamed = Warren::at(&tls_url("127.0.0.1"), &plain.namespace);
+    let refusals = [
+        (&secure, certificates("other", "good")),
+        (&secure, certificates("good", "other")),
+        (&secure, format!("--tls-ca {}", file("good-ca.pem"))),
+        (&misnamed, good),
+    ];
+    for (warren, flags) in refusals {
+        warren.fails(1, &format!("submit a:2 {flags}"));
+        let doctor = warren.sh(&format!("doctor {flags}"));
+        assert_eq!(doctor.code, Some(1));
+        assert_has(&doctor.stdout, "TLS with");
+    }
+    assert_eq!(plain.caller().state(&json!({"url": "a:2"})), "absent");
+}
+
+#[test]
+fn the_password_comes_from_a_file_and_is_never_shown() {
+    let node = guarded::node();
+    let warren = Warren::on(&node);
+    warren.serve(&[]);
+    let wrong = Warren::at(&node.url_as("guest", "s3cret"), &warren.namespace);
+    for command in ["status --log trace", "doctor", "export", "tail"] {
+        let output = wrong.sh(command);
+        let shown = output.stdout + &output.stderr;
+        assert_has(&shown, "password");
+        assert!(output.code == Some(1) && !shown.contains("s3cret"), "{shown}");
+    }
+    fs::write(file("password"), "guest\n").unwrap();
+    wrong.says(&format!("status --password-file {}", file("password")));
+}
+
+#[test]
+fn a_worker_is_kept_from_the_operators_exchange_and_the_journal() {
+    let node = guarded::node();
+    let [coordinator, worker, operator] =
+        ["coordinator", "worker", "operator"].map(|role| acting_as(&node, role));
+    coordinator.serve(&[]);
+    worker.says("submit -w crawler a:1");
+    kill(&worker.caller(), &job("a:2"), "no");
+    for command in ["status", "lanes", "dead purge --yes", "export", "drain --yes --to-namespace x"]
+    {
+        assert_has(&worker.fails(1, command), "'warrener.admin'");
+    }
+    let smuggled = worker.caller().call(json!({"op": "transfer", "step": {"export": {}}}));
+    assert_has(smuggled["message"].as_str().unwrap(), "is for operators");
+
+    for user in [&worker, &operator] {
+        let (caller, journal) = (user.caller(), "warrener.journal");
+        let channel = caller.spare_channel();
+        block_on(channel.basic_qos(1, BasicQosOptions::default())).unwrap();
+        let (options, arguments) = (BasicConsumeOptions::default(), FieldTable::default());
+        let read = block_on(channel.basic_consume(journal.into(), "".into(), options, arguments));
+        assert_has(&read.err().unwrap().to_string(), "ACCESS_REFUSED");
+        let written = caller.try_publish("", journal, b"x", BasicProperties::default());
+        assert_has(&written.unwrap_err().to_string(), "ACCESS_REFUSED");
+    }
+
+    for (user, role) in
+        [(&coordinator, "coordinator"), (&worker, "worker"), (&operator, "operator")]
+    {
+        assert_has(&user.says(&format!("doctor --as {role}")), "may act as");
+    }
+    let lacking = worker.sh("doctor --as operator");
+    assert_eq!(lacking.code, Some(1));
+    assert_has(&lacking.stdout, "may not publish to warrener.admin");
+    assert_has(&lacking.stdout, "rabbitmqctl set_permissions -p / warrener-worker");
+
+    // The operator's rights are enough for the commands that need the most.
+    assert_has(&operator.says("export --queued"), "a:1");
+    let target = Warren::on(&node);
+    target.serve(&[]);
+    let to = format!("--to-amqp-url {} --to-namespace {}", target.url, target.namespace);
+    assert_eq!(operator.json(&format!("drain --yes {to}"))[0]["moved"], 1);
+}
