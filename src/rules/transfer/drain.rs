@@ -11,7 +11,7 @@ use crate::{
         Answer, Call, ErrorCode, FlowState, Json, Key, Refusal, State, check_name, limits,
         transfer::{Drain, Phase},
     },
-    rows::{Change, Flow, Member, Name, Retirer, Stage, Work},
+    rows::{Change, Flow, Member, Name, Retirer, Stage},
     rules::{Rules, claims::stale, jobs::Given},
 };
 
