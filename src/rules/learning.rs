@@ -152,3 +152,6 @@ impl Rules {
         trouble.forget_at = trouble.forget_at.max(from + REMEMBER_FOR.max(Span(few_starts)));
     }
 }
+
+#[cfg(test)]
+mod tests;

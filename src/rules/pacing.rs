@@ -18,6 +18,11 @@ const STALL: Span = Span::seconds(10);
 /// A start may be this late and still count as on time. Without it, the trip from letting out to
 /// `start` would be added to every gap.
 const SLACK_MICROS: u64 = 25_000;
+/// A trip can take longer than the slack, so jobs also leave at the lane's rate without waiting
+/// for those before them to start, until this much of its schedule is on its way.
+const AHEAD_MICROS: u64 = 500_000;
+/// How much of a late turn those jobs make up for. The rest of the slack is for uneven trips.
+const CATCH_UP_MICROS: u64 = 5_000;
 
 /// What holds for a lane, from its own row and the defaults.
 pub(super) struct Limits {
@@ -63,27 +68,29 @@ impl Rules {
 
     /// How many of its jobs may start at this moment.
     fn room(&self, lane: &str) -> usize {
+        let by_rate = self.limits(lane).gap_micros().map_or(usize::MAX, |gap| {
+            let slot = self.next_slot(self.store.lanes.get(lane), gap);
+            self.now.micros().checked_sub(slot).map_or(0, |late_by| 1 + (late_by / gap) as usize)
+        });
+        self.places(lane).min(by_rate)
+    }
+
+    /// How many more of its jobs may run at once, whatever its rate.
+    fn places(&self, lane: &str) -> usize {
         if self.paused_until(lane).is_some() {
             return 0;
         }
-        let (row, limits) = (self.store.lanes.get(lane), self.limits(lane));
         let running = self.traffic.lanes.get(lane).map(|load| &load.running);
-        let mut room = usize::MAX;
-        if let Some(concurrency) = limits.concurrency {
-            room =
-                (concurrency as usize).saturating_sub(running.map_or(0, |running| running.len()));
+        let places = self.limits(lane).concurrency.map_or(usize::MAX, |concurrency| {
+            (concurrency as usize).saturating_sub(running.map_or(0, |running| running.len()))
+        });
+        match self.store.lanes.get(lane).and_then(|row| row.trouble.as_ref()) {
+            Some(trouble) if trouble.strikes > 0 => {
+                let last = running.and_then(|running| running.last());
+                places.min(usize::from(last <= Some(&trouble.backed_off)))
+            }
+            _ => places,
         }
-        if let Some(trouble) =
-            row.and_then(|row| row.trouble.as_ref()).filter(|trouble| trouble.strikes > 0)
-        {
-            let is_taken = running.and_then(|running| running.last()) > Some(&trouble.backed_off);
-            room = room.min(usize::from(!is_taken));
-        }
-        if let Some(gap) = limits.gap_micros() {
-            let late_by = self.now.micros().checked_sub(self.next_slot(row, gap));
-            room = room.min(late_by.map_or(0, |late_by| 1 + (late_by / gap) as usize));
-        }
-        room
     }
 
     fn next_slot(&self, row: Option<&Lane>, gap_micros: u64) -> u64 {
@@ -129,7 +136,9 @@ impl Rules {
     }
 
     fn serve_lane(&mut self, lane: &Name) {
-        let room = self.room(lane).min(WINDOW);
+        let (room, now) = (self.room(lane).min(WINDOW), self.now.micros());
+        let gap = self.limits(lane).gap_micros().unwrap_or(u64::MAX);
+        let ahead = self.places(lane).min((AHEAD_MICROS / gap) as usize).min(WINDOW);
         // A pause that ends, or a run that ends, wakes the lane; a rate needs a timer.
         let mut wake = self.next_room(lane).unwrap_or(Time::NEVER);
         let Some(load) = self.traffic.lanes.get_mut(lane) else {
@@ -137,14 +146,17 @@ impl Rules {
         };
         load.is_ready = false;
         let mut leaving = Vec::new();
-        for line in load.lines.values().filter(|_| room > 0) {
-            let stalled_at = line.moved.min(self.now) + STALL;
-            match line.held.first() {
-                Some(&(_, _, key)) if line.out < room || stalled_at <= self.now => {
-                    leaving.push(key)
-                }
-                Some(_) => wake = wake.min(stalled_at),
-                None => {}
+        for line in load.lines.values_mut() {
+            let Some(&(_, _, key)) = line.held.first() else { continue };
+            let paced = line.left_micros.saturating_add(gap);
+            let paced_at = (line.out < ahead).then(|| Time(paced.div_ceil(1_000)));
+            let stalled_at = (room > 0).then(|| line.moved.min(self.now) + STALL);
+            let due = paced_at.into_iter().chain(stalled_at).min().unwrap_or(Time::NEVER);
+            if line.out < room || due <= self.now {
+                line.left_micros = paced.clamp(now.saturating_sub(CATCH_UP_MICROS), now);
+                leaving.push(key);
+            } else {
+                wake = wake.min(due);
             }
         }
         self.timers.set(Timer::Line(lane.clone()), wake);

@@ -37,6 +37,8 @@ pub(super) struct Line {
     pub out: usize,
     /// When a job last left, or started.
     pub moved: Time,
+    /// The place in the rate's schedule that the last job to leave took.
+    pub left_micros: u64,
 }
 
 /// What a work counts for in a lane.
