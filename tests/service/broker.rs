@@ -106,11 +106,19 @@ fn a_deleted_inbox_is_declared_again() {
 
 #[test]
 fn deleted_exchanges_are_declared_and_bound_again() {
-    let warren = Warren::serving();
-    let caller = warren.caller();
-    for exchange in [warren.namespace.clone(), warren.name("admin"), warren.name("events")] {
+    let warren = Warren::new();
+    let (coordinator, caller) = (warren.serve(&["--heartbeat", "60"]), warren.caller());
+    let exchanges = [warren.namespace.clone(), warren.name("admin"), warren.name("events")];
+    // On RabbitMQ 4.2, a deletion that meets a bind leaves a binding that routes nothing.
+    coordinator.freeze();
+    for exchange in &exchanges {
+        block_on(caller.channel.exchange_delete(exchange.as_str().into(), Default::default()))
+            .unwrap();
+    }
+    coordinator.thaw();
+
+    for exchange in &exchanges {
         let exchange = || exchange.as_str().into();
-        block_on(caller.channel.exchange_delete(exchange(), Default::default())).unwrap();
         eventually("the exchange is back", || {
             let passive =
                 lapin::options::ExchangeDeclareOptions { passive: true, ..Default::default() };

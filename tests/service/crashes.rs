@@ -138,3 +138,30 @@ fn a_frozen_workers_job_is_taken_over_and_its_late_done_is_stale() {
     thawed.expect("stale", late);
     assert_eq!(thawed.ask("result", &job("a"), "done")["result"], "new");
 }
+
+#[test]
+fn a_job_outlives_its_producer_and_a_worker_that_dies_before_start() {
+    let warren = Warren::serving();
+    let (victim, line) = mortal(&warren, shared_node(), "");
+    let victim = victim.work_as("crawler", 1);
+    victim.ask("submit", &job("a"), "accepted");
+    victim.take();
+    line.cut();
+
+    let run = warren.caller().work_as("crawler", 1).begin();
+    assert_eq!([&run.answer["attempt"], &run.answer["crashes"]], [1, 0]);
+}
+
+#[test]
+fn a_job_whose_worker_dies_between_done_and_its_ack_is_skipped() {
+    let warren = Warren::serving();
+    let (victim, line) = mortal(&warren, shared_node(), "");
+    let victim = victim.work_as("crawler", 1);
+    victim.ask("submit", &job("a"), "accepted");
+    let run = victim.begin();
+    victim.expect("ok", json!({"op": "done", "job": run.job, "token": run.answer["token"]}));
+    line.cut();
+
+    let heir = warren.caller().work_as("crawler", 1);
+    assert_eq!(heir.ask("start", &heir.take().json(), "skip")["state"], "done");
+}

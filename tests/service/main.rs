@@ -78,3 +78,15 @@ fn get(address: &str, path: &str) -> Option<(u16, String)> {
     let (head, body) = response.split_once("\r\n\r\n").unwrap();
     Some((head.split(' ').nth(1).unwrap().parse().unwrap(), body.into()))
 }
+
+#[test]
+fn every_test_that_the_guarantees_cite_exists() {
+    let spans = include_str!("../../docs/guarantees.md").split('`').skip(1).step_by(2);
+    let cited: Vec<_> = spans.filter_map(|span| span.split_once(".rs: ")).collect();
+    assert!(!cited.is_empty());
+    for (file, test) in cited {
+        let path = format!("{}/tests/{file}.rs", env!("CARGO_MANIFEST_DIR"));
+        let source = std::fs::read_to_string(path).unwrap_or_default();
+        assert!(source.contains(&format!("fn {test}()")), "{file}.rs has no test {test}");
+    }
+}

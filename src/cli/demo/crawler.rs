@@ -138,7 +138,7 @@ impl OwnQueue {
             self.crawler.client.done(job(url)).await?;
             Ok(channel.ack(delivery.tag).await?)
         };
-        deliveries.try_for_each_concurrent(None, |delivery| crawl(delivery)).await
+        deliveries.try_for_each_concurrent(None, crawl).await
     }
 
     /// Publishes the links that it is granted, each as soon as it is. Returns how many were not.
