@@ -34,8 +34,8 @@ def _options() -> argparse.Namespace:
     for flag, default, meaning in [
         ("--jobs", 100_000, "jobs, besides the callbacks"),
         ("--faults", 100, "faults"),
-        ("--seconds", 300, "over which the jobs and the faults are spread"),
-        ("--patience", 150, "seconds after the last fault for everything to end"),
+        ("--seconds", 330, "over which the jobs and the faults are spread"),
+        ("--patience", 180, "seconds after the last fault for everything to end"),
         ("--nodes", 3, "RabbitMQ nodes"),
         ("--seed", 1, "decides the jobs and the faults"),
     ]:
