@@ -66,10 +66,13 @@ fn a_drain_killed_half_way_under_load_loses_nothing() {
         let caller = source.caller();
         eventually("the source is busy", || count(&caller, "done") > 5);
 
+        // While it holds a job, the first drain cannot finish before it is killed.
+        let stalled = source.caller().work_as("crawler", 1);
+        stalled.take();
         let first = source.spawn(&words(&to(&target)));
         eventually("some jobs have moved", || count(&watcher, "queued") > 0);
         first.kill();
-        assert!(count(&caller, "queued") + count(&caller, "held") > 0, "it was killed too late");
+        drop(stalled);
         leader.kill();
         assert_has(&source.says(&to(&target)), "Moved ");
         drop(stopping);

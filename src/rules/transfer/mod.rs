@@ -3,6 +3,8 @@
 mod drain;
 mod export;
 mod import;
+#[cfg(test)]
+mod tests;
 
 use serde::{Serialize, de::DeserializeOwned};
 
