@@ -101,6 +101,7 @@ fn the_demo_loses_no_page_under_faults_stays_up_if_asked_and_leaves_nothing() {
     assert_eq!(exact, [800, 0, 0], "{report}");
     assert!(figure(&report, "fetched_twice") >= 2, "each victim had a page in hand: {report}");
     assert!(figure(&report, "duplicates_refused") > 800, "{report}");
+    assert!(figure(&report, "throttled") > 0, "{report}");
     assert_eq!(
         column(&report["takeovers"], "fault"),
         ["killed crawler", "frozen crawler", "killed leader"]

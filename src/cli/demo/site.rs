@@ -22,10 +22,10 @@ use super::web::Web;
 
 /// How long a page takes.
 const LATENCY: Duration = Duration::from_millis(80);
-const CALM_HOSTS: [usize; 3] = [250; 3];
-const STRICT_HOST_PAGES: usize = 50;
+const CALM_HOSTS: [usize; 3] = [260; 3];
+const STRICT_HOST_PAGES: usize = 20;
 /// The strict host answers 429 past this many pages in one `PAUSE`.
-pub const STRICT_RATE: usize = 10;
+pub const STRICT_RATE: usize = 3;
 pub const PAUSE: Duration = Duration::from_secs(1);
 
 pub struct Site {

@@ -26,7 +26,8 @@ pub struct Page {
 }
 
 impl Web {
-    /// So many pages on each host. Each links to the next few, and to some anywhere.
+    /// So many pages on each host. Each links to the next few, and to some anywhere. The front
+    /// page also links to all of the last host, so that the crawlers rush at it on any machine.
     pub fn invent(hosts: &[(Url, usize)]) -> Result<Web> {
         let mut urls = Vec::new();
         for (host, count) in hosts {
@@ -34,13 +35,16 @@ impl Web {
                 urls.push(host.join(&format!("{number}.html"))?);
             }
         }
+        let rush = urls.iter().rev().take(hosts.last().map_or(0, |(_, count)| *count));
+        let mut rush = Vec::from_iter(rush.cloned());
         let mut random = fastrand::Rng::with_seed(1);
         random.shuffle(&mut urls);
         let mut written = HashMap::new();
         for (number, url) in urls.iter().enumerate() {
             let next = urls.iter().skip(4 * number + 1).take(4);
             let anywhere = (0..12).filter_map(|_| random.choice(&urls));
-            let links = next.chain(anywhere).map(|link| format!("<a href=\"{link}\">more</a>\n"));
+            let links = next.chain(anywhere).cloned().chain(rush.drain(..));
+            let links = links.map(|link| format!("<a href=\"{link}\">more</a>\n"));
             written.insert(url, format!("<h1>Page {number}</h1>\n{}", links.collect::<String>()));
         }
         let front = urls.first().context("the site has no pages")?.clone();
