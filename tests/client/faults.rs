@@ -4,10 +4,10 @@ use std::{fs, sync::Arc};
 
 use serde_json::json;
 use tokio::time::sleep;
-use warrener::{Job, Outcome, State, Stop, Worker};
+use warrener::{ErrorCode, Job, Outcome, State, Stop, Worker};
 
 use crate::{
-    SECOND, await_state, builder, connect, epitaph, measure, numbered, output,
+    HOUR, SECOND, await_state, builder, connect, epitaph, measure, numbered, output,
     puppet::Puppet,
     serving, soon, state,
     support::{Node, Proxy, Scratch, Warren, eventually, eventually_async, shared_node},
@@ -35,6 +35,39 @@ async fn jobs_that_outlast_the_ack_timeout_run_once() {
     let (caller, queue) = (warren.caller(), warren.name("work.default"));
     eventually("no copy is left", || measure(&caller, &queue).0 == 0);
     worker.close().await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_long_job_is_acked_early_and_still_outlives_its_worker() {
+    let (warren, client) = serving().await;
+    let doomed = warren.spawn(&["work", "--", "sleep", "600"]);
+    client.submit("a").await.unwrap();
+    await_state(&client, "a", State::Running).await;
+    sleep(30 * SECOND).await;
+    let empty = format!("{}\t0\n", warren.name("work.default"));
+    eventually("the broker has let go of it", || {
+        shared_node().ctl(&["list_queues", "name", "messages"]).is_ok_and(|it| it.contains(&empty))
+    });
+    doomed.kill();
+    assert_eq!(Puppet::with_slots(&client, 1).next().await.job.crashes(), 1);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_start_that_is_told_full_asks_again() {
+    let warren = Warren::new();
+    warren.serve(&["--max-stored", "1MiB"]);
+    let (client, producer) = (connect(&warren).await, warren.caller());
+    let ballast = |job: Job| job.delay(HOUR).payload("x".repeat(250_000)).unwrap();
+    let ballast: Vec<_> = numbered("ballast", 6).into_iter().map(ballast).collect();
+    assert_eq!(client.submit_all(&ballast).await.unwrap_err().code(), Some(ErrorCode::Full));
+    let errors = || producer.overview()["totals"]["errors"].as_u64().unwrap();
+    let (before, queue) = (errors(), client.declare("default").await.unwrap());
+
+    producer.publish("", &queue, br#"{"url":"a"}"#, Default::default());
+    let mut worker = Puppet::with_slots(&client, 1);
+    eventually("it has been refused twice", || errors() >= before + 2);
+    client.cancel(&ballast[0]).await.unwrap();
+    assert_eq!(worker.next().await.job.url(), "a");
 }
 
 #[tokio::test(flavor = "multi_thread")]
