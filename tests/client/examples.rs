@@ -1,18 +1,15 @@
 //! Each program in `examples/`, run as a user would run it.
 
 use std::{
-    collections::HashMap,
-    env, fs,
-    path::PathBuf,
-    process::{Command, Stdio},
-    sync::LazyLock,
+    fs,
+    path::{Path, PathBuf},
 };
 
 use axum::{
     http::StatusCode,
     response::{Html, IntoResponse, Redirect},
 };
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::{
     SECOND,
@@ -20,29 +17,16 @@ use crate::{
     support::{Scratch, Warren, eventually, job},
 };
 
-/// `cargo test` has built them already, unless it was asked for this test alone.
-static BUILT: LazyLock<HashMap<String, PathBuf>> = LazyLock::new(|| {
-    let mut cargo = Command::new(env!("CARGO"));
-    cargo.args(["build", "--offline", "--examples", "--message-format=json"]);
-    // Build scripts watch these, and would run again.
-    let is_this_crates =
-        |name: &String| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_");
-    for name in env::vars().map(|(name, _)| name).filter(is_this_crates) {
-        cargo.env_remove(name);
-    }
-    let built =
-        cargo.current_dir(env!("CARGO_MANIFEST_DIR")).stdin(Stdio::null()).output().unwrap();
-    assert!(built.status.success(), "{}", String::from_utf8_lossy(&built.stderr));
-    let messages = serde_json::Deserializer::from_slice(&built.stdout).into_iter::<Value>();
-    let program = |message: Value| {
-        Some((message["target"]["name"].as_str()?.into(), message["executable"].as_str()?.into()))
-    };
-    messages.map(Result::unwrap).filter_map(program).collect()
-});
+/// `cargo test` builds the examples, unless it is asked for one test target alone.
+fn built(name: &str) -> PathBuf {
+    let program = Path::new(env!("CARGO_BIN_EXE_warrener")).with_file_name("examples").join(name);
+    assert!(program.exists(), "{program:?} is missing; run `cargo build --examples`");
+    program
+}
 
 /// The lines that an example prints.
 fn run(name: &str) -> Vec<String> {
-    let (program, warren) = (&BUILT[name], Warren::serving());
+    let (program, warren) = (built(name), Warren::serving());
     let ended = warren.launch(&mut warren.program(program)).wait().success();
     ended.stdout.lines().map(str::to_owned).collect()
 }
@@ -97,8 +81,7 @@ fn run_again() {
 
 #[test]
 fn janitor() {
-    let (program, warren, temp) =
-        (&BUILT["janitor"], Warren::serving(), Scratch::create().unwrap());
+    let (program, warren, temp) = (built("janitor"), Warren::serving(), Scratch::create().unwrap());
     let janitor = warren.launch(warren.program(program).env("TMPDIR", &temp.path));
     eventually("it listens", || janitor.stdout().contains("listening"));
     let worker = warren.caller().work_as("crawler", 1);
@@ -132,7 +115,7 @@ async fn crawler() {
             _ => page("./"),
         }
     });
-    let (site, program, warren) = (site.await, &BUILT["crawler"], Warren::serving());
+    let (site, program, warren) = (site.await, built("crawler"), Warren::serving());
     let mut command = warren.program(program);
     command.args([&site.url("/docs/"), "2"]).env("NO_PROXY", "127.0.0.1");
     for copy in [warren.launch(&mut command), warren.launch(&mut command)] {

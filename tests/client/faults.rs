@@ -7,7 +7,7 @@ use tokio::time::sleep;
 use warrener::{ErrorCode, Job, Outcome, State, Stop, Worker};
 
 use crate::{
-    HOUR, SECOND, await_state, builder, connect, epitaph, measure, numbered, output,
+    HOUR, SECOND, await_state, builder, connect, epitaph, numbered, output,
     puppet::Puppet,
     serving, soon, state,
     support::{Node, Proxy, Scratch, Warren, eventually, eventually_async, shared_node},
@@ -33,7 +33,7 @@ async fn jobs_that_outlast_the_ack_timeout_run_once() {
         assert_eq!(output(&client, url).await, url);
     }
     let (caller, queue) = (warren.caller(), warren.name("work.default"));
-    eventually("no copy is left", || measure(&caller, &queue).0 == 0);
+    eventually("no copy is left", || caller.depth(&queue) == Some(0));
     worker.close().await;
 }
 

@@ -76,11 +76,3 @@ async fn epitaph(client: &Client, job: impl Into<Job>) -> String {
 fn numbered(prefix: &str, count: usize) -> Vec<Job> {
     (0..count).map(|n| Job::new(format!("{prefix}:{n}"))).collect()
 }
-
-/// How many messages are ready in a queue, and how many consumers it has.
-fn measure(caller: &support::Caller, queue: &str) -> (u32, u32) {
-    let passive = lapin::options::QueueDeclareOptions { passive: true, ..Default::default() };
-    let channel = caller.spare_channel();
-    let queue = support::block_on(channel.queue_declare(queue.into(), passive, Default::default()));
-    queue.map_or((0, 0), |queue| (queue.message_count(), queue.consumer_count()))
-}

@@ -3,10 +3,10 @@
 use warrener::{Client, Job, State, Worker};
 
 use crate::{
-    HOUR, SECOND, await_state, connect, measure, output,
+    HOUR, SECOND, await_state, connect, output,
     puppet::Puppet,
     serving, state,
-    support::{Scratch, Warren, eventually},
+    support::{Scratch, Warren},
 };
 
 /// The job goes to another worker at once, and nothing counts against it.
@@ -15,26 +15,20 @@ async fn assert_given_back(client: &Client, url: &str) {
     assert_eq!((again.job.url(), again.job.attempt(), again.job.crashes()), (url, 1, 0));
 }
 
-fn await_consumers(warren: &Warren, count: u32) {
-    let (caller, queue) = (warren.caller(), warren.name("work.default"));
-    eventually("the consumers have changed", || measure(&caller, &queue).1 == count);
-}
-
 #[tokio::test(flavor = "multi_thread")]
 async fn closing_takes_no_more_jobs_and_waits_for_the_running() {
-    let (warren, client) = serving().await;
+    let (_warren, client) = serving().await;
     let mut worker = Puppet::of(Worker::new(&client, "default").concurrency(2).close_for(HOUR));
     client.submit("running").await.unwrap();
     let running = worker.next().await;
 
     worker.stop.close();
-    await_consumers(&warren, 0);
     client.submit("late").await.unwrap();
+    assert_given_back(&client, "late").await;
     assert!(!worker.task.is_finished() && !running.job.is_revoked());
     running.done();
     worker.stopped().await;
     assert_eq!(state(&client, "running").await, State::Done);
-    assert_given_back(&client, "late").await;
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -11,7 +11,7 @@ use serde_json::json;
 use warrener::{Error, Failure, Job, Outcome, State, Stop, Verdict, Worker};
 
 use crate::{
-    HOUR, SECOND, await_state, builder, connect, epitaph, measure, numbered, output,
+    HOUR, SECOND, await_state, builder, connect, epitaph, numbered, output,
     puppet::Puppet,
     serving, soon, state,
     support::{Warren, eventually},
@@ -111,7 +111,7 @@ async fn two_workers_run_thousands_of_jobs_once_each_and_ack_them_all() {
     let seen = std::mem::take(&mut *seen.lock().unwrap());
     assert_eq!((seen.len(), BTreeSet::from_iter(&seen).len()), (3_000, 3_000));
     assert_eq!(client.stats().await.unwrap()[&State::Done], 3_000);
-    assert_eq!(measure(&warren.caller(), &warren.name("work.default")).0, 0);
+    assert_eq!(warren.caller().depth(&warren.name("work.default")), Some(0));
 }
 
 #[tokio::test(flavor = "multi_thread")]
