@@ -161,12 +161,6 @@ impl Link {
     pub async fn channel(&self) -> Result<Channel> {
         self.connection().await?.channel().await
     }
-
-    pub async fn close(&self) {
-        if let Some(connection) = self.connection.try_lock().ok().and_then(|mut slot| slot.take()) {
-            connection.close().await;
-        }
-    }
 }
 
 /// Pauses between tries: short at first, and spread so that a fleet does not return in step.

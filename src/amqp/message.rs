@@ -27,7 +27,6 @@ pub(crate) struct Message {
 #[derive(Debug)]
 pub(crate) struct Delivery {
     pub tag: u64,
-    pub redelivered: bool,
     pub body: Vec<u8>,
     exchange: ShortString,
     routing_key: ShortString,
@@ -123,10 +122,6 @@ impl Delivery {
         text(self.properties.correlation_id())
     }
 
-    pub fn content_type(&self) -> Option<&str> {
-        text(self.properties.content_type())
-    }
-
     pub fn kind(&self) -> Option<&str> {
         text(self.properties.kind())
     }
@@ -159,7 +154,6 @@ impl From<lapin::message::Delivery> for Delivery {
     fn from(delivery: lapin::message::Delivery) -> Delivery {
         Delivery {
             tag: delivery.delivery_tag,
-            redelivered: delivery.redelivered,
             body: delivery.data,
             exchange: delivery.exchange,
             routing_key: delivery.routing_key,

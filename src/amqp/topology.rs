@@ -88,6 +88,17 @@ pub(crate) async fn declare(connection: &Connection, namespace: &Namespace) -> R
     Ok(())
 }
 
+/// Deletes all of a namespace but its work queues, whose names cannot be listed.
+pub(crate) async fn delete(channel: &Channel, namespace: &Namespace) -> Result<()> {
+    for queue in [namespace.inbox(), namespace.journal(), namespace.rejected()] {
+        channel.delete_queue(&queue).await?;
+    }
+    for exchange in [namespace.exchange(), &namespace.admin(), &namespace.events()] {
+        channel.delete_exchange(exchange).await?;
+    }
+    Ok(())
+}
+
 /// Declares a queue, unless it exists with other arguments: those are the operator's choice.
 pub(crate) async fn ensure(connection: &Connection, queue: &Queue) -> Result<()> {
     match connection.channel().await?.declare(queue).await {

@@ -1,7 +1,7 @@
 //! A reader that knows nothing: it finds the newest sweep, replays from there, and keeps up.
 //!
-//! Its owner subscribes at [`Start::Last`] and then appends the follower's [`mark`](Follower::mark),
-//! which is the only way to learn where a stream ends.
+//! Its owner subscribes at [`Start::Last`]. After each subscription it appends the follower's
+//! [`mark`](Follower::mark), if there is one: that is the only way to learn where a stream ends.
 
 use super::{Damage, Head, Ledger, Record, Stamp, record::Anchor, replay::Replay};
 use crate::rows::Store;
@@ -32,7 +32,7 @@ pub(crate) enum News {
 }
 
 pub(crate) struct Follower {
-    id: u64,
+    mark: u64,
     phase: Phase,
     /// The offset of its mark.
     tail: Option<u64>,
@@ -80,7 +80,7 @@ impl Follower {
     /// `id` is random.
     pub fn new(id: u64) -> Follower {
         Follower {
-            id,
+            mark: id,
             phase: Phase::searching(Start::Last),
             tail: None,
             offset: None,
@@ -92,8 +92,9 @@ impl Follower {
         }
     }
 
-    pub fn mark(&self) -> Vec<u8> {
-        Head::Mark { reader: self.id }.encode()
+    /// While it waits for one. Appending it twice does no harm.
+    pub fn mark(&self) -> Option<Vec<u8>> {
+        self.tail.is_none().then(|| Head::Mark { reader: self.mark }.encode())
     }
 
     pub fn is_caught_up(&self) -> bool {
@@ -140,8 +141,8 @@ impl Follower {
     ) -> Result<News, Damage> {
         let first = *search.first.get_or_insert(offset);
         match record {
-            Ok(Some(Record { head: Head::Mark { reader }, .. })) if reader == self.id => {
-                self.tail.get_or_insert(offset);
+            Ok(Some(Record { head: Head::Mark { reader }, .. })) if reader == self.mark => {
+                self.tail = Some(offset);
             }
             Ok(Some(Record { head, .. })) => {
                 search.has_seen_a_leader |= head.stamp().is_some();
@@ -214,7 +215,9 @@ impl Follower {
         self.search_from(Start::First)
     }
 
+    /// With a new mark, because a trim may have taken every sweep that came before the old one.
     fn search_from(&mut self, start: Start) -> News {
+        (self.mark, self.tail) = (self.mark.wrapping_add(1), None);
         self.seek(Phase::searching(start), start)
     }
 

@@ -4,6 +4,8 @@
 //! a [`Follower`] finds its way into a stream and rebuilds the [`Store`](crate::rows::Store).
 
 mod damage;
+#[cfg(test)]
+mod fixture;
 mod follower;
 mod ledger;
 mod record;

@@ -78,7 +78,7 @@ pub(crate) enum Stop {
 impl Replica {
     pub fn new(id: u64, settings: Settings, pace: Pace) -> Replica {
         let follower = Box::new(Follower::new(id));
-        let orders = vec![Order::Seek(Start::Last), Order::Append(follower.mark())];
+        let orders = seek(Start::Last, &follower).collect();
         let office = Office::Following { follower, is_standing: false };
         Replica { id, settings, pace, office, offset: 0, orders }
     }
@@ -106,7 +106,7 @@ impl Replica {
         };
         match follower.read(offset, bytes)? {
             News::Nothing => {}
-            News::Seek(start) => self.orders.push(Order::Seek(start)),
+            News::Seek(start) => self.orders.extend(seek(start, follower)),
             News::Foreign => self.orders.push(Order::WarnOfForeign(offset)),
             News::Astray => return Err(Stop::Astray),
             News::Elected(stamp) if stamp.leader == self.id => {
@@ -135,11 +135,19 @@ impl Replica {
         }
     }
 
-    /// Call this about once a second, so that an idle inbox has something to elect a standby with.
+    /// Call this about once a second. A standby gives an idle inbox something to elect it with,
+    /// and a mark or a takeover that the broker may have dropped is appended again.
     pub fn tick(&mut self) {
-        if self.role() == Role::Standby {
+        let Office::Following { follower, is_standing } = &self.office else {
+            return;
+        };
+        if *is_standing {
+            self.orders.push(Order::Append(follower.ledger().takeover(self.id).encode()));
+        } else if follower.is_caught_up() {
             let name = self.settings.name.clone();
             self.orders.push(Order::Post(Note::Tick { name, offset: self.offset }));
+        } else {
+            self.orders.extend(follower.mark().map(Order::Append));
         }
     }
 
@@ -231,4 +239,8 @@ impl Replica {
             Office::Following { .. } => None,
         }
     }
+}
+
+fn seek(start: Start, follower: &Follower) -> impl Iterator<Item = Order> + use<> {
+    [Order::Seek(start)].into_iter().chain(follower.mark().map(Order::Append))
 }

@@ -37,13 +37,16 @@ impl Rules {
         let work = self.work(key);
         let state = work.state();
         let holder = work.claim().filter(|_| state == State::Requested).map(|claim| &claim.caller);
-        if holder.is_some() && holder == asker.reply_to.as_ref() {
+        // A repeat of an earlier life's call must not queue this one, which has no job yet.
+        let finished_at = work.past().retired.map(|retired| retired.through);
+        let is_old = token.is_some() && token <= finished_at;
+        if holder.is_some() && holder == asker.reply_to.as_ref() && !is_old {
             self.enter(key, work, Stage::Enqueued);
             return Answer::about(Status::Ok, key).in_state(State::Queued);
         }
         // A fast consumer can start or finish the job before its producer gets to say this.
         let moved_on_at = match state {
-            State::Absent | State::Requested => work.past().retired.map(|retired| retired.through),
+            State::Absent | State::Requested => finished_at,
             _ => Some(work.token),
         };
         if token.is_some() && token <= moved_on_at {

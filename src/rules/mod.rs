@@ -25,6 +25,8 @@ mod retry_after;
 mod runs;
 mod schedules;
 mod settings;
+#[cfg(test)]
+pub(crate) mod tests;
 mod timers;
 mod traffic;
 mod transfer;

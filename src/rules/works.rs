@@ -10,8 +10,6 @@ use crate::{
 
 /// Calls that came while there was no leader get this long to be heard before claims expire.
 const GRACE: Span = Span::seconds(1);
-/// A done work's row is cleared on the next multiple of this, so that shelves are tended in bulk.
-const CLEARING_MILLIS: u64 = 250;
 
 impl Rules {
     /// The work as it is now. One with no row, or whose time is up, is [`Stage::Gone`].
@@ -106,7 +104,8 @@ impl Rules {
             Stage::Held(held) => held.until.unwrap_or(Time::NEVER),
             Stage::Done(_) | Stage::Dead(_) => {
                 let until = self.remembered_until(work).unwrap_or(Time::NEVER);
-                Time(until.0.checked_next_multiple_of(CLEARING_MILLIS).unwrap_or(u64::MAX))
+                let step = clearing_step(until - work.since);
+                Time(until.0.checked_next_multiple_of(step.0).unwrap_or(u64::MAX))
             }
         };
         match (stopped, &work.stage) {
@@ -148,6 +147,16 @@ impl Rules {
             Stage::Held(held) => self.dispatch(key, work, held.kept),
             Stage::Running(run) => self.overrun(key, work, &run),
         }
+    }
+}
+
+/// A finished work's row is cleared on the next multiple of this, so that shelves are tended in
+/// bulk. Only `stats` can tell.
+fn clearing_step(kept_for: Span) -> Span {
+    match kept_for.0 / 1_000 {
+        0..10 => Span(250),
+        10..600 => Span::seconds(2),
+        _ => Span::seconds(10),
     }
 }
 

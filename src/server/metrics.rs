@@ -1,5 +1,7 @@
 //! Prometheus metrics, and the routes for liveness and readiness. No label holds a user's text.
 
+use std::time::Duration;
+
 use axum::{
     Router,
     extract::State,
@@ -9,7 +11,10 @@ use axum::{
 };
 use prometheus_client::{
     encoding::text::encode,
-    metrics::{counter::ConstCounter, family::Family, gauge::ConstGauge, gauge::Gauge},
+    metrics::{
+        counter::ConstCounter, family::Family, gauge::ConstGauge, gauge::Gauge,
+        histogram::Histogram,
+    },
     registry::Registry,
 };
 use tokio::sync::watch;
@@ -28,6 +33,29 @@ pub(crate) struct Health {
     pub(super) stored_bytes: u64,
     /// While it leads.
     pub(super) overview: Option<Overview>,
+    pub(super) turn_times: TurnTimes,
+}
+
+impl Health {
+    pub fn is_leading(&self) -> bool {
+        self.overview.is_some()
+    }
+}
+
+/// How long turns keep the leader from everything else.
+#[derive(Clone)]
+pub(super) struct TurnTimes(Histogram);
+
+impl Default for TurnTimes {
+    fn default() -> TurnTimes {
+        TurnTimes(Histogram::new([0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0]))
+    }
+}
+
+impl TurnTimes {
+    pub fn observe(&self, time: Duration) {
+        self.0.observe(time.as_secs_f64());
+    }
 }
 
 type Latest = State<watch::Receiver<Health>>;
@@ -59,7 +87,7 @@ fn registry(health: &Health) -> Registry {
     let mut registry = Registry::with_prefix("warrener");
     let mut gauge = |name, help, value: u64| registry.register(name, help, ConstGauge::new(value));
     gauge("ready", "Whether it leads or stands by", health.is_ready.into());
-    gauge("leading", "Whether it leads", health.overview.is_some().into());
+    gauge("leading", "Whether it leads", health.is_leading().into());
     gauge("blocked", "Whether a broker alarm blocks it", health.is_blocked.into());
     gauge("epoch", "The current leader's epoch", health.epoch);
     gauge("stored_bytes", "All stored state", health.stored_bytes);
@@ -83,6 +111,7 @@ fn registry(health: &Health) -> Registry {
         works.get_or_create(&[("state", state.to_string())]).set(count);
     }
     registry.register("works", "Works, by state", works);
+    registry.register("turn_seconds", "The time that a turn takes", health.turn_times.0.clone());
     register_totals(&mut registry, overview.totals);
     registry
 }

@@ -37,15 +37,18 @@ pub(crate) async fn repair(config: &Config) -> Result<Repair, Error> {
 /// As a coordinator would.
 async fn replay(stream: &mut Stream) -> Result<Store, Error> {
     let mut follower = Follower::new(fastrand::u64(..));
-    stream.seek(Start::Last).await?;
-    stream.append(vec![follower.mark()]).await?;
+    let mut news = News::Seek(Start::Last);
     while !follower.is_caught_up() {
-        let (offset, bytes) = next(stream).await?;
-        match follower.read(offset, &bytes)? {
-            News::Seek(start) => stream.seek(start).await?,
+        match news {
+            News::Seek(start) => {
+                stream.seek(start).await?;
+                stream.append(Vec::from_iter(follower.mark())).await?;
+            }
             News::Astray => return Err(Stop::Astray.into()),
             News::Nothing | News::Elected(_) | News::Foreign => {}
         }
+        let (offset, bytes) = next(stream).await?;
+        news = follower.read(offset, &bytes)?;
     }
     Ok(follower.into_state().1)
 }

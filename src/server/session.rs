@@ -20,6 +20,7 @@ use super::{
     hints::Hints,
     inbox::{self, Arrival, Inbox},
     jobs::Jobs,
+    metrics::TurnTimes,
     patience::Patience,
     probes::Probes,
     queues::Queues,
@@ -57,6 +58,9 @@ pub(super) struct Session<'a> {
     probes: Probes,
     queues: Arc<Queues>,
     measures: JoinSet<Option<Input<'static>>>,
+    /// What the replica has taken over inputs since the last turn.
+    busy: Duration,
+    turn_times: TurnTimes,
 }
 
 impl Session<'_> {
@@ -78,6 +82,8 @@ impl Session<'_> {
             probes: Probes::new(config),
             queues,
             measures: JoinSet::new(),
+            busy: Duration::ZERO,
+            turn_times: TurnTimes::default(),
         })
     }
 
@@ -95,7 +101,8 @@ impl Session<'_> {
         let mut seconds = interval(Patience::SECOND);
         seconds.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
-            self.replica.turn(now());
+            self.timed(Replica::turn);
+            self.turn_times.observe(std::mem::take(&mut self.busy));
             self.obey().await?;
             let is_stopping = stop.is_cancelled();
             if is_stopping && self.replica.is_settled() && self.jobs.is_idle() {
@@ -160,7 +167,7 @@ impl Session<'_> {
             Arrival::Delivery(delivery) if self.role == Role::Leader => {
                 self.last_intake = (Instant::now(), self.jobs.crowding());
                 let letter = inbox::read(&delivery, &self.config.settings.namespace);
-                self.replica.deliver(delivery.tag, letter, now());
+                self.timed(|replica, now| replica.deliver(delivery.tag, letter, now));
             }
             Arrival::Delivery(delivery) => {
                 self.ballot = Some(delivery);
@@ -187,8 +194,13 @@ impl Session<'_> {
     }
 
     fn apply(&mut self, inputs: impl IntoIterator<Item = Input<'static>>) {
-        let now = now();
-        inputs.into_iter().for_each(|input| self.replica.apply(input, now));
+        self.timed(|replica, now| inputs.into_iter().for_each(|input| replica.apply(input, now)));
+    }
+
+    fn timed(&mut self, act: impl FnOnce(&mut Replica, Time)) {
+        let began = Instant::now();
+        act(&mut self.replica, now());
+        self.busy += began.elapsed();
     }
 
     /// Returns whether it has changed.
@@ -259,7 +271,8 @@ impl Session<'_> {
         } else if self.patience.has_run_out(self.stream.connection()) {
             return Err(Error::Stalled);
         }
-        if self.inbox.channel().is_some() && !self.stream.connection().is_blocked() {
+        let awaits_inbox = self.role == Role::Standby && self.inbox.channel().is_none();
+        if !awaits_inbox && !self.stream.connection().is_blocked() {
             self.replica.tick();
         }
         Ok(self.stream.ack_all().await?)
@@ -272,6 +285,7 @@ impl Session<'_> {
             epoch: self.replica.epoch(),
             stored_bytes: self.replica.store().bytes(),
             overview: self.replica.rules().map(|rules| rules.overview()),
+            turn_times: self.turn_times.clone(),
         }
     }
 }

@@ -1,5 +1,171 @@
-//! A seeded simulator over the real replica, rules and journal.
+//! A seeded simulator: real replicas, rules and journal, among model callers and a model broker.
+//!
+//! An [`oracle`] reads the journal by rules of its own, and checks every change and every answer.
+//! `scripts/simulate` runs many seeds, or replays one.
 
+mod broker;
+mod caller;
+mod coordinator;
+mod faults;
+mod history;
+mod oracle;
+mod pipe;
 mod planted;
+mod workload;
 
+use std::{collections::BTreeMap, env, ops::Range};
+
+use broker::Broker;
+use caller::Caller;
+use coordinator::Coordinator;
+use fastrand::Rng;
+use oracle::Oracle;
 pub(crate) use planted::Planted;
+
+use crate::protocol::{Span, Time};
+
+const BEGINNING: Time = Time(1_800_000_000_000);
+/// Calls and faults come for this long...
+const BUSY_FOR: Span = Span::seconds(10);
+/// ...and then everything must come to rest within this.
+const SETTLE_WITHIN: Span = Span::seconds(1_200);
+const QUICK_SEEDS: Range<u64> = 0..24;
+
+/// What every actor can reach.
+struct World {
+    now: Time,
+    rng: Rng,
+    broker: Broker,
+    oracle: Oracle,
+}
+
+impl World {
+    fn one_in(&mut self, odds: u32) -> bool {
+        self.rng.u32(..odds) == 0
+    }
+
+    fn within(&mut self, millis: u64) -> Time {
+        self.now + Span(self.rng.u64(..=millis))
+    }
+
+    /// When something sent now arrives: mostly at once, now and then much later.
+    fn soon(&mut self) -> Time {
+        let longest = if self.one_in(50) { 300 } else { 10 };
+        self.within(longest)
+    }
+}
+
+struct Simulation {
+    world: World,
+    coordinators: Vec<Coordinator>,
+    callers: Vec<Caller>,
+    /// One round in this many has a fault. With `None`, none has.
+    fault_odds: Option<u32>,
+}
+
+impl Simulation {
+    fn new(seed: u64) -> Simulation {
+        let fault_odds = [None, Some(200), Some(40), Some(10)][(seed % 4) as usize];
+        let (rng, oracle) = (Rng::with_seed(seed), Oracle::new(fault_odds.is_none()));
+        let mut world = World { now: BEGINNING, rng, broker: Broker::default(), oracle };
+        let coordinators = (0..world.rng.usize(1..=3)).map(|n| Coordinator::new(n, &mut world));
+        let coordinators = coordinators.collect();
+        let callers = (0..6).map(|n| Caller::new(n >= 3, &mut world)).collect();
+        Simulation { world, coordinators, callers, fault_odds }
+    }
+
+    /// Returns the world at rest, or the first invariant that broke.
+    fn run(mut self) -> Result<World, String> {
+        while self.world.now < BEGINNING + BUSY_FOR {
+            if self.fault_odds.is_some_and(|odds| self.world.one_in(odds)) {
+                self.strike();
+            }
+            if self.world.one_in(4) {
+                let producer = self.world.rng.usize(..3);
+                workload::make_call(&mut self.callers[producer], &mut self.world);
+            }
+            self.round(Span(10))?;
+        }
+        while !self.is_at_rest() {
+            if self.world.now > BEGINNING + SETTLE_WITHIN {
+                return Err(format!("never came to rest: {:#?}", self.world.oracle.unfinished()));
+            }
+            workload::wind_down(&mut self.callers[0], &mut self.world);
+            self.round(Span(40))?;
+        }
+        self.world.oracle.check_ending();
+        self.coordinators.iter().for_each(|it| it.compare_with(&mut self.world.oracle));
+        self.world.oracle.verdict().map(|()| self.world)
+    }
+
+    fn round(&mut self, length: Span) -> Result<(), String> {
+        let world = &mut self.world;
+        world.now = world.now + length;
+        world.broker.land_late_records(world.now);
+        for coordinator in &mut self.coordinators {
+            coordinator.step(world);
+        }
+        for caller in &mut self.callers {
+            caller.step(world);
+        }
+        world.oracle.read(&world.broker);
+        world.oracle.check_moment(&world.broker, world.now);
+        world.oracle.verdict()
+    }
+
+    fn is_at_rest(&self) -> bool {
+        self.callers.iter().all(Caller::is_idle)
+            && self.coordinators.iter().all(|it| it.is_at_rest(&self.world))
+            && self.world.broker.is_drained()
+            && self.world.oracle.unfinished().is_empty()
+    }
+}
+
+/// Names the seed even if the product panics.
+struct Seed(u64);
+
+impl Drop for Seed {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("replay this with: scripts/simulate {0} {0}", self.0);
+        }
+    }
+}
+
+/// From `SIMULATE=FIRST-LAST`.
+fn seeds() -> Range<u64> {
+    env::var("SIMULATE").map_or(QUICK_SEEDS, |seeds| {
+        let (first, last) = seeds.split_once('-').unwrap();
+        first.parse().unwrap()..last.parse::<u64>().unwrap() + 1
+    })
+}
+
+#[test]
+fn every_invariant_holds_under_faults() {
+    let mut seen = BTreeMap::<_, usize>::new();
+    for seed in seeds().map(Seed) {
+        let world = Simulation::new(seed.0).run().unwrap_or_else(|breach| panic!("{breach}"));
+        world.oracle.tally().into_iter().for_each(|(what, n)| *seen.entry(what).or_default() += n);
+    }
+    println!("{seen:#?}");
+    // Invariants hold all too easily where nothing happens.
+    assert!(seeds().count() < QUICK_SEEDS.count() || seen.values().all(|count| *count > 0));
+}
+
+#[test]
+fn a_seed_replays_exactly() {
+    let journal = || Simulation::new(7).run().unwrap().broker.stream;
+    assert!(journal() == journal());
+}
+
+#[test]
+fn a_journal_without_its_epoch_check_is_caught() {
+    Planted::NoEpochCheck.plant();
+    assert!(QUICK_SEEDS.into_iter().any(|seed| Simulation::new(seed).run().is_err()));
+}
+
+#[test]
+fn answering_before_the_read_back_is_caught() {
+    Planted::AnswerBeforeReadBack.plant();
+    assert!(QUICK_SEEDS.into_iter().any(|seed| Simulation::new(seed).run().is_err()));
+}

@@ -11,6 +11,11 @@ pub(crate) enum Planted {
 thread_local!(static PLANTED: Cell<Option<Planted>> = const { Cell::new(None) });
 
 impl Planted {
+    /// For the rest of this thread, which is one test.
+    pub(super) fn plant(self) {
+        PLANTED.set(Some(self));
+    }
+
     pub fn is_in(self) -> bool {
         PLANTED.get() == Some(self)
     }
