@@ -16,7 +16,7 @@ use clap::builder::BoolishValueParser;
 
 use self::{fleet::Fleet, screen::Screen, site::Site, story::Story};
 use super::{Global, Usage, signals::Signals};
-use crate::amqp::Intake;
+use crate::amqp::{Intake, topology};
 
 const POLL: Duration = Duration::from_millis(50);
 
@@ -136,15 +136,9 @@ async fn remove_namespace(global: &Global) -> Result<()> {
     let namespace = &global.namespace;
     let connection = global.broker()?.connect("demo", Intake::BY_PREFETCH).await?;
     let channel = connection.channel().await?;
-    let pages = [namespace.work_queue(crawler::KIND), format!("{namespace}.{}", story::OWN_QUEUE)];
-    for queue in
-        pages.into_iter().chain([namespace.inbox(), namespace.journal(), namespace.rejected()])
-    {
-        channel.delete_queue(&queue).await?;
-    }
-    for exchange in [namespace.exchange(), &namespace.admin(), &namespace.events()] {
-        channel.delete_exchange(exchange).await?;
-    }
+    channel.delete_queue(&namespace.work_queue(crawler::KIND)).await?;
+    channel.delete_queue(&format!("{namespace}.{}", story::OWN_QUEUE)).await?;
+    topology::delete(&channel, namespace).await?;
     connection.close().await;
     Ok(())
 }

@@ -1,0 +1,118 @@
+//! What each scenario does, with Warrener and without.
+
+use std::{ops::Range, time::Duration};
+
+use anyhow::{Result, ensure};
+
+use super::{
+    Scenario,
+    bare::{Echo, Pipe},
+    load::{Figures, Shape, Timing, WORKER, url},
+    scratch::Scratch,
+};
+use crate::{Client, Job, Outcome, State, Stop, Worker};
+
+const JOBS_AT_ONCE: usize = 100;
+const POLL: Duration = Duration::from_millis(10);
+
+impl Scenario {
+    pub(super) fn usual_count(self) -> usize {
+        match self {
+            Scenario::Done | Scenario::Duplicates => 500_000,
+            Scenario::Submit | Scenario::Jobs => 50_000,
+            Scenario::Calls => 30_000,
+            Scenario::Latency => 2_000,
+        }
+    }
+
+    /// Warrener's figures, and the bare broker's.
+    pub(super) async fn measure(
+        self,
+        scratch: &mut Scratch,
+        count: usize,
+    ) -> Result<(Figures, Figures)> {
+        let bare = self.measure_bare(scratch, count).await?;
+        let client = scratch.coordinate().await?;
+        client.declare(WORKER).await?;
+        let ours = self.measure_ours(&client, scratch, count).await?;
+        client.close().await;
+        Ok((ours, bare))
+    }
+
+    async fn measure_ours(
+        self,
+        client: &Client,
+        scratch: &Scratch,
+        count: usize,
+    ) -> Result<Figures> {
+        let jobs =
+            |numbers: Range<usize>| numbers.map(|number| Job::new(url(number)).worker(WORKER));
+        let done = async |numbers| Ok(client.done_all(jobs(numbers)).await?);
+        let submit = async |numbers| {
+            let is_new = self != Scenario::Duplicates;
+            let answers = client.submit_all(jobs(numbers)).await?;
+            ensure!(answers.iter().all(|it| it.is_accepted() == is_new), "an answer was wrong");
+            Ok(())
+        };
+        let timing = match self {
+            Scenario::Done => Shape::BATCHES.drive(count, done).await?,
+            Scenario::Latency => Shape::ONE_BY_ONE.drive(count, done).await?,
+            Scenario::Duplicates => {
+                Shape::BATCHES.drive(count, done).await?;
+                Shape::BATCHES.drive(count, submit).await?
+            }
+            Scenario::Submit | Scenario::Calls => {
+                let shape = if self == Scenario::Submit { Shape::BATCHES } else { Shape::TASKS };
+                let timing = shape.drive(count, submit).await?;
+                while scratch.queued().await? < count {
+                    tokio::time::sleep(POLL).await;
+                }
+                timing
+            }
+            Scenario::Jobs => {
+                return run_jobs(client, count, Shape::BATCHES.drive(count, submit)).await;
+            }
+        };
+        Ok(timing.stop())
+    }
+
+    async fn measure_bare(self, scratch: &Scratch, count: usize) -> Result<Figures> {
+        if matches!(self, Scenario::Submit | Scenario::Jobs) {
+            let pipe = Pipe::open(scratch).await?;
+            let publishing = Shape::BATCHES.drive(count, |numbers| pipe.publish(numbers));
+            let consuming = pipe.consume(if self == Scenario::Jobs { count } else { 0 });
+            return Ok(tokio::try_join!(publishing, consuming)?.0.stop());
+        }
+        let echo = Echo::open(scratch).await?;
+        let shape = match self {
+            Scenario::Calls => Shape::TASKS,
+            Scenario::Latency => Shape::ONE_BY_ONE,
+            _ => Shape::BATCHES,
+        };
+        let mut timing = shape.drive(count, |numbers| echo.call(numbers)).await?;
+        if self == Scenario::Duplicates {
+            timing = shape.drive(count, |numbers| echo.call(numbers)).await?;
+        }
+        Ok(timing.stop())
+    }
+}
+
+/// Until the coordinator itself counts them all done.
+async fn run_jobs(
+    client: &Client,
+    count: usize,
+    submitting: impl Future<Output = Result<Timing>>,
+) -> Result<Figures> {
+    let stop = Stop::new();
+    let worker = Worker::new(client, WORKER).concurrency(JOBS_AT_ONCE).stopped_by(&stop);
+    let working = async { Ok(worker.run(async |_| Ok(Outcome::done())).await?) };
+    let watching = async {
+        let timing = submitting.await?;
+        while client.stats().await?.get(&State::Done) < Some(&(count as u64)) {
+            tokio::time::sleep(5 * POLL).await;
+        }
+        stop.close();
+        anyhow::Ok(timing.stop())
+    };
+    Ok(tokio::try_join!(watching, working)?.0)
+}
