@@ -1,8 +1,14 @@
 //! A RabbitMQ sidecar that keeps work from being done twice, or lost.
+//!
+//! Start at [`Client`], which submits a [`Job`] or requests a [`Claim`], and at [`Worker`], which
+//! runs jobs. Both need a coordinator: `warrener serve`.
 
 mod amqp;
 mod cli;
 mod client;
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub mod fuzzing;
 mod journal;
 mod protocol;
 mod replica;

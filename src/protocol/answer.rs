@@ -9,6 +9,7 @@ use super::{Json, Key, Time, Token, listing::Setback};
 /// An answer. Which fields it has depends on the call and the status.
 #[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub(crate) struct Answer {
     pub status: Status,
     pub key: Option<Key>,
@@ -48,6 +49,7 @@ pub(crate) struct Answer {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Status {
     #[default]
@@ -69,6 +71,7 @@ pub(crate) enum Status {
 
 /// Where a work stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum State {
@@ -103,6 +106,7 @@ pub enum FlowState {
 
 /// The field `state`, which speaks of a work or of a flow.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Standing {
     Absent,
@@ -118,6 +122,7 @@ pub(crate) enum Standing {
 
 /// A flow's members, by how they ended.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct Counts {
     /// All members so far, ended or not.
@@ -130,6 +135,7 @@ pub struct Counts {
 
 /// Why the coordinator refused a call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum ErrorCode {

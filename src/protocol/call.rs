@@ -50,6 +50,14 @@ macro_rules! calls {
                 }
             }
 
+            #[cfg(test)]
+            pub(super) fn describe_each(schema: &mut super::schema::Calls) {
+                $(
+                    schema.call($op);
+                    $(schema.field::<$type>(wire(stringify!($field)));)*
+                )*
+            }
+
             fn write_fields<M: SerializeMap>(&self, map: &mut M) -> Result<(), M::Error> {
                 match self {
                     $(Call::$Call { $($field),* } => {$(

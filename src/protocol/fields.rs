@@ -19,6 +19,7 @@ pub(super) struct Text<'a>(#[serde(borrow)] pub Cow<'a, str>);
 
 /// A field that can be left as it is, removed with `null`, or set.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema), schemars(with = "Option<T>", inline))]
 #[serde(untagged)]
 pub(crate) enum Setting<T> {
     Unchanged,

@@ -28,6 +28,7 @@ use super::{
 /// assert_eq!(job.worker, "crawler");
 /// ```
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 pub struct Job {
     /// Any text that names the thing: a URL, or `invoice:42`.
@@ -76,6 +77,7 @@ pub struct Job {
 
 /// A message to publish in place of a job's JSON, for consumers with a format of their own.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 pub struct Raw {
     body: String,

@@ -56,6 +56,7 @@ pub struct Totals {
 
 /// A run that did not end in `done`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Setback {
     pub at: Time,
     pub error: String,

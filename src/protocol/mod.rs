@@ -11,6 +11,8 @@ mod key;
 pub(crate) mod limits;
 pub(crate) mod listing;
 mod namespace;
+#[cfg(test)]
+mod schema;
 mod time;
 pub(crate) mod transfer;
 
