@@ -125,6 +125,7 @@ impl fmt::Debug for Client {
 
 /// The manual's examples must compile.
 #[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
 #[doc = include_str!("../../docs/rust.md")]
 #[doc = include_str!("../../docs/workers.md")]
 struct Manual;
