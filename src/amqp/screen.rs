@@ -50,11 +50,12 @@ impl Screen {
         match frame[0] {
             constants::FRAME_HEADER => return self.pass_header(channel, frame, out),
             constants::FRAME_BODY if self.dropping.contains(&channel) => {}
-            _ => {
+            constants::FRAME_METHOD => {
                 let payload = out.len() + PREAMBLE_BYTES;
                 out.extend_from_slice(frame);
                 mend_routing_key(&mut out[payload..]);
             }
+            _ => out.extend_from_slice(frame),
         }
         0
     }
@@ -96,4 +97,21 @@ fn mend_routing_key(method: &mut [u8]) -> Option<()> {
     let end = after_text(key)?;
     let key = method.get_mut(key + 1..end)?;
     str::from_utf8(key).is_err().then(|| key.fill(b'?'))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_binary_routing_key_is_mended_and_a_body_that_looks_like_one_is_not() {
+        let deliver = [&BASIC_DELIVER[..], &[0; 11], &[1, 0xff]].concat();
+        for (kind, key) in [(constants::FRAME_METHOD, b'?'), (constants::FRAME_BODY, 0xff)] {
+            let frame =
+                [&[kind, 0, 1, 0, 0, 0, 17][..], &deliver, &[constants::FRAME_END]].concat();
+            let mut screened = Vec::new();
+            Screen::new(100).pass(&frame, &mut screened);
+            assert_eq!(screened[screened.len() - 2], key);
+        }
+    }
 }

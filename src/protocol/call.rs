@@ -135,6 +135,27 @@ impl Call {
         }
     }
 
+    /// The job, of a call that is about one work.
+    pub fn job(&self) -> Option<&Json> {
+        use Call::*;
+        match self {
+            Request { job, .. }
+            | Queued { job, .. }
+            | Done { job, .. }
+            | Release { job, .. }
+            | Submit { job, .. }
+            | Start { job }
+            | Throttled { job, .. }
+            | Fail { job, .. }
+            | Result { job, .. }
+            | Cancel { job }
+            | Replay { job }
+            | Inspect { job }
+            | Forget { job } => Some(job),
+            _ => None,
+        }
+    }
+
     /// Whether it is taken only from the operators' exchange.
     pub fn is_admin(&self) -> bool {
         matches!(self, Call::Status {} | Call::Transfer { .. }) || self.op().starts_with("list_")

@@ -282,7 +282,8 @@ impl Job {
             let host = &url[url::Position::BeforeHost..url::Position::AfterPort];
             clip(host, limits::NAME_BYTES).to_owned()
         };
-        let lane = self.lane.clone().or_else(|| web.as_ref().map(host));
+        // `http://*/` parses, and trouble with it must not pause every lane.
+        let lane = self.lane.clone().or_else(|| web.as_ref().map(host).filter(|host| host != "*"));
         (Key::of(&self.worker, &self.processor, name), lane)
     }
 

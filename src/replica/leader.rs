@@ -16,6 +16,8 @@ const TURNS_IN_FLIGHT: usize = 2;
 const LINGER: Span = Span(20);
 /// ...while they are no more than this.
 const LINGERING_CHANGES: usize = 1_000;
+/// A larger turn may well be slow rather than lost, and is not appended twice.
+const REPEATABLE_PARTS: usize = 8;
 
 pub(super) struct Leader {
     pub rules: Rules,
@@ -38,6 +40,9 @@ struct Open {
 struct Turn {
     /// Of its last part.
     seq: u64,
+    records: Vec<Vec<u8>>,
+    /// How many ticks have passed since it was appended.
+    age: u32,
     effects: Vec<Effect>,
     last_delivery: Option<u64>,
 }
@@ -91,12 +96,24 @@ impl Leader {
     fn append(&mut self, effects: Vec<Effect>, orders: &mut Vec<Order>) {
         let Open { changes, last_delivery, .. } = std::mem::take(&mut self.open);
         let records = self.writer.write(&changes, self.rules.store(), &self.ledger);
+        let kept = if records.len() <= REPEATABLE_PARTS { records.clone() } else { Vec::new() };
         orders.extend(records.into_iter().map(Order::Append));
-        self.in_flight.push_back(Turn { seq: self.writer.last().seq, effects, last_delivery });
+        let seq = self.writer.last().seq;
+        self.in_flight.push_back(Turn { seq, records: kept, age: 0, effects, last_delivery });
         #[cfg(test)]
         if crate::simulator::Planted::AnswerBeforeReadBack.is_in() {
             let effects = self.in_flight.iter_mut().flat_map(|turn| turn.effects.drain(..));
             orders.extend(effects.map(Order::Effect));
+        }
+    }
+
+    /// A stream whose node dies drops the appends that were on their way. If they were only slow,
+    /// their second copies count for nothing.
+    pub fn tick(&mut self, orders: &mut Vec<Order>) {
+        self.in_flight.iter_mut().for_each(|turn| turn.age += 1);
+        if self.in_flight.front().is_some_and(|oldest| oldest.age.is_multiple_of(2)) {
+            let turns = self.in_flight.iter().take_while(|turn| !turn.records.is_empty());
+            orders.extend(turns.flat_map(|turn| turn.records.clone()).map(Order::Append));
         }
     }
 

@@ -136,10 +136,11 @@ impl Replica {
     }
 
     /// Call this about once a second. A standby gives an idle inbox something to elect it with,
-    /// and a mark or a takeover that the broker may have dropped is appended again.
+    /// and whatever the journal may have dropped is appended again.
     pub fn tick(&mut self) {
-        let Office::Following { follower, is_standing } = &self.office else {
-            return;
+        let (follower, is_standing) = match &mut self.office {
+            Office::Leading(leader) => return leader.tick(&mut self.orders),
+            Office::Following { follower, is_standing } => (follower, is_standing),
         };
         if *is_standing {
             self.orders.push(Order::Append(follower.ledger().takeover(self.id).encode()));

@@ -3,18 +3,21 @@
 //! A queue is first in, first out. So once it is empty, or a job that was published later has
 //! started, an earlier job is no longer in its backlog.
 
+use std::collections::BTreeMap;
+
 use super::{Errand, Rules, Timer};
 use crate::{
     protocol::{Key, Span, Time},
-    rows::{Name, Shelf, Work},
+    rows::{Name, Route, Shelf, Work},
 };
 
-const CHECK_EVERY: Span = Span::seconds(3);
-const FORGET_AFTER: Span = Span::seconds(60);
+const MEASURE_EVERY: Span = Span::seconds(3);
 
-/// What is known of a queue that has overdue jobs. Each field is a time of publishing.
+/// What is known of a queue that has overdue jobs. Each time is a time of publishing.
 #[derive(Default)]
 pub(super) struct Backlog {
+    /// The oldest on each shelf, which is left alone until that one may have gone.
+    overdue: BTreeMap<Shelf, Time>,
     /// The latest of any job that has started.
     head: Time,
     /// When it was last measured.
@@ -28,28 +31,41 @@ pub(super) struct Backlog {
 impl Rules {
     /// For a job that nobody has started within `--queued-for`.
     pub(super) fn check_backlog(&mut self, key: Key, work: Work, queue: &Name) {
-        let backlog = self.backlogs.entry(queue.clone()).or_default();
+        let backlog = self.backlogs.entry(queue.clone()).or_insert_with(|| {
+            self.timers.set(Timer::Backlog(queue.clone()), self.now);
+            Backlog::default()
+        });
         if work.since < backlog.cleared {
             return self.abandon(key, work, "it left its queue without being started");
         }
-        if self.now >= backlog.asked + CHECK_EVERY || self.now < backlog.asked {
-            backlog.asked = self.now;
-            self.output.errands.push(Errand::Measure(queue.clone()));
-            self.timers.set(Timer::Backlog(queue.clone()), self.now + FORGET_AFTER);
-        }
-        self.timers.hasten(Timer::Shelf(Shelf::of(&key)), self.now + CHECK_EVERY);
+        let oldest = backlog.overdue.entry(Shelf::of(&key)).or_insert(work.since);
+        *oldest = work.since.min(*oldest);
+    }
+
+    pub(super) fn measure(&mut self, queue: &Name) {
+        let Some(backlog) = self.backlogs.get_mut(queue).filter(|it| !it.overdue.is_empty()) else {
+            return drop(self.backlogs.remove(queue));
+        };
+        backlog.asked = self.now;
+        self.output.errands.push(Errand::Measure(queue.clone()));
+        self.timers.set(Timer::Backlog(queue.clone()), self.now + MEASURE_EVERY);
     }
 
     pub(super) fn on_measured(&mut self, queue: &Name, ready: u32) {
-        if let Some(backlog) = self.backlogs.get_mut(queue) {
-            let passed = if ready == 0 { backlog.asked } else { backlog.head };
-            backlog.cleared = passed.min(std::mem::replace(&mut backlog.passed, passed));
+        let Some(backlog) = self.backlogs.get_mut(queue) else {
+            return;
+        };
+        let passed = if ready == 0 { backlog.asked } else { backlog.head };
+        backlog.cleared = passed.min(std::mem::replace(&mut backlog.passed, passed));
+        for (shelf, _) in backlog.overdue.extract_if(.., |_, oldest| *oldest < backlog.cleared) {
+            self.timers.hasten(Timer::Shelf(shelf), self.now);
         }
     }
 
-    pub(super) fn note_head(&mut self, queue: &Name, started: &Work) {
-        // What started may be a spare copy, from anywhere in the queue.
-        if let Some(backlog) = self.backlogs.get_mut(queue).filter(|_| !started.past().spare) {
+    pub(super) fn note_head(&mut self, route: &Route, started: &Work) {
+        // If the work has had another copy, what started may be from anywhere in the queue.
+        let is_only_copy = started.past.is_none() && route.lane.is_empty();
+        if let Some(backlog) = self.backlogs.get_mut(&route.queue).filter(|_| is_only_copy) {
             backlog.head = backlog.head.max(started.since);
         }
     }

@@ -29,7 +29,7 @@ impl Rules {
             Ok(Call::Declare { worker }) if check_worker(worker).is_ok() => Some(worker.clone()),
             _ => None,
         });
-        let declares = declares.collect();
+        let declares: Vec<_> = declares.collect();
         // The array goes out before any lone answer that its own calls cause.
         let place = self.output.effects.len();
         let mut batch = Batch::new(calls.iter().map(|(call_id, _)| call_id.as_deref()));
@@ -37,8 +37,12 @@ impl Rules {
         for ((call_id, call), index) in calls.into_iter().zip(0..) {
             asker.call_id = call_id.as_deref().map(Name::from);
             asker.index = is_batch.then_some(index);
+            let job = call.as_ref().ok().and_then(Call::job).cloned();
             let outcome = call.and_then(|call| self.on_call(call, &asker, envelope.is_admin));
-            let answer = outcome.unwrap_or_else(|refusal| Some(refusal.into()));
+            let answer = outcome.unwrap_or_else(|refusal| {
+                let key = job.and_then(|job| Given::parse(job).ok()).map(|given| given.key);
+                Some(Answer { key, ..refusal.into() })
+            });
             self.settle();
             self.totals.calls += 1;
             answer.iter().for_each(|answer| self.tally(answer));
@@ -49,10 +53,10 @@ impl Rules {
             }
         }
         let said = if is_batch { Some(batch.finish()) } else { lone };
-        if let (Some(said), Some(to)) = (said, asker.reply_to) {
-            if let Said::Batch(bytes) = &said {
-                self.output_bytes += bytes.len() as u64;
-            }
+        // A queue is declared even for a caller that wants no answer.
+        let to = asker.reply_to.or_else(|| (!declares.is_empty()).then(Name::default));
+        if let (Some(said), Some(to)) = (said, to) {
+            self.output_bytes += said.own_bytes() as u64;
             let reply = Reply { to, correlation_id: asker.correlation_id, said, declares };
             self.output.effects.insert(place, Effect::Reply(reply));
         }

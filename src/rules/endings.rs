@@ -31,7 +31,7 @@ impl Rules {
             result.len() <= limits::RESULT_BYTES && depth(result.text()) <= limits::RESULT_DEPTH
         };
         let had_result = result.is_some();
-        let result = result.filter(fits).filter(|_| self.check_reserve().is_ok());
+        let result = result.filter(fits).filter(|_| self.has_room_for_results());
         let result_dropped = (had_result && result.is_none()).then_some(true);
         let ok = Answer { result_dropped, ..Answer::about(Status::Ok, key) };
 

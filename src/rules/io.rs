@@ -104,6 +104,15 @@ impl Output {
 }
 
 impl Said {
+    /// Roughly the memory that it does not share with the store.
+    pub(super) fn own_bytes(&self) -> usize {
+        match self {
+            Said::Answer(answer) => answer.items.as_ref().map_or(0, Json::len),
+            Said::Batch(bytes) => bytes.len(),
+            Said::Notice(_) => 0,
+        }
+    }
+
     pub fn into_bytes(self) -> Vec<u8> {
         match self {
             Said::Answer(answer) => serde_json::to_vec(&answer).unwrap_or_default(),

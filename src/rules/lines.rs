@@ -97,7 +97,7 @@ impl Rules {
             let Waiter { asker, wish, job, .. } = waiter.clone();
             match Given::parse(job).and_then(|given| self.try_wish(wish, &given, &asker)) {
                 Ok(Some(answer)) => self.dismiss(id, answer),
-                Err(refusal) => self.dismiss(id, refusal.into()),
+                Err(refusal) => self.dismiss(id, Answer { key: Some(key), ..refusal.into() }),
                 Ok(None) => self.challenge(key, Some(id)),
             }
         }

@@ -149,7 +149,9 @@ impl Rules {
         };
         let (key, is_own) = (member.key, member.step == Step::Joined { own: true });
         self.count(id, member, Step::Dead("its flow was cancelled".into()));
-        if is_own && self.flows.first(key, Role::Joined).is_none() {
+        let is_wanted =
+            self.flows.first(key, Role::Joined).is_some() || self.work(key).past().again.is_some();
+        if is_own && !is_wanted {
             self.cancel(key);
         }
     }

@@ -133,6 +133,8 @@ impl Rules {
     /// Does what is due, up to a bound, and gives back all that has come of this turn.
     pub fn end_turn(&mut self, now: Time) -> Output {
         self.set_clock(now);
+        // Chores have a budget of their own, or a flood of calls would leave them none.
+        self.output_bytes = 0;
         let mut chores = 0;
         while chores < TURN_CHORES && !self.is_turn_full() {
             // Both take a step each round, so that neither can starve the other.
@@ -175,7 +177,7 @@ impl Rules {
             Timer::Round => self.probe_round(),
             Timer::Probe(caller) => self.probe(&caller),
             Timer::Marker => self.send_marker(),
-            Timer::Backlog(queue) => drop(self.backlogs.remove(&queue)),
+            Timer::Backlog(queue) => self.measure(&queue),
         }
         1
     }
@@ -233,6 +235,12 @@ impl Rules {
     /// good, so they get as much again; the journal is sized for that.
     fn check_reserve(&self) -> Result<(), Refusal> {
         self.check_below(self.settings.max_stored_bytes.saturating_mul(2))
+    }
+
+    /// Results stop short of that reserve, or they could keep every job from starting.
+    fn has_room_for_results(&self) -> bool {
+        let limit = self.settings.max_stored_bytes;
+        self.check_below(limit.saturating_add(limit / 2)).is_ok()
     }
 
     fn check_below(&self, bytes: u64) -> Result<(), Refusal> {

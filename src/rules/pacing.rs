@@ -149,10 +149,13 @@ impl Rules {
         for line in load.lines.values_mut() {
             let Some(&(_, _, key)) = line.held.first() else { continue };
             let paced = line.left_micros.saturating_add(gap);
-            let paced_at = (line.out < ahead).then(|| Time(paced.div_ceil(1_000)));
+            let paced_at = (line.expected() < ahead).then(|| Time(paced.div_ceil(1_000)));
             let stalled_at = (room > 0).then(|| line.moved.min(self.now) + STALL);
             let due = paced_at.into_iter().chain(stalled_at).min().unwrap_or(Time::NEVER);
-            if line.out < room || due <= self.now {
+            if line.expected() < room || due <= self.now {
+                if stalled_at.is_some_and(|at| at <= self.now) {
+                    line.doubted = line.out.min(WINDOW);
+                }
                 line.left_micros = paced.clamp(now.saturating_sub(CATCH_UP_MICROS), now);
                 leaving.push(key);
             } else {

@@ -62,7 +62,7 @@ impl Rules {
             Stage::Requested(_) | Stage::Enqueued | Stage::Publishing(_) => self.check_reserve()?,
             Stage::Published(route) => {
                 self.check_reserve()?;
-                self.note_head(&route.queue, &work);
+                self.note_head(route, &work);
             }
         }
         let kept = self.keep(given, given.text.clone());

@@ -35,6 +35,10 @@ pub(super) struct Line {
     pub held: BTreeSet<(Reverse<i8>, Token, Key)>,
     /// Jobs let out and not yet started.
     pub out: usize,
+    /// How many were out when the line last stalled, until one starts.
+    pub doubted: usize,
+    /// How many of those out are taken to be lost, because one that left after them has started.
+    lost: usize,
     /// When a job last left, or started.
     pub moved: Time,
     /// The place in the rate's schedule that the last job to leave took.
@@ -95,6 +99,9 @@ impl Traffic {
                     toggle(&mut line.held, place, counts);
                 } else {
                     line.out = if counts { line.out + 1 } else { line.out - 1 };
+                    if !counts {
+                        line.lost = line.lost.max(std::mem::take(&mut line.doubted)).min(line.out);
+                    }
                     line.moved = now;
                 }
                 if line.held.is_empty() && line.out == 0 {
@@ -121,6 +128,13 @@ impl Traffic {
 
     pub fn held(&self, lane: &str) -> usize {
         self.lanes.get(lane).map_or(0, Load::held)
+    }
+}
+
+impl Line {
+    /// The jobs that count against its window.
+    pub fn expected(&self) -> usize {
+        self.out - self.lost
     }
 }
 

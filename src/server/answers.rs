@@ -4,7 +4,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use tokio::{sync::mpsc, task::JoinSet};
+use tokio::{sync::mpsc, task::JoinSet, time::timeout};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{debug, warn};
 
@@ -13,14 +13,13 @@ use crate::{
     amqp::{Channel, Link, Message},
     protocol::{Event, Namespace, Recipient, limits},
     replica::Note,
-    rules::Reply,
+    rules::{Reply, Said},
 };
 
 /// Parcels that may wait. Past this, the leader does too.
 const PARCELS: usize = 16;
 const DECLARING_AT_ONCE: usize = 1_000;
-/// Leaves its sender time to resend, and its worker time to see why.
-const DECLARE_WITHIN: Duration = Duration::from_secs(20);
+const DECLARE_WITHIN: Duration = Duration::from_secs(10);
 
 pub(super) enum Outgoing {
     Reply(Reply),
@@ -136,15 +135,20 @@ impl Sender {
         if self.declaring.len() >= DECLARING_AT_ONCE {
             return;
         }
-        let queues = self.queues.clone();
-        let declared = async move {
-            for worker in std::mem::take(&mut reply.declares) {
-                let failed = |error: &_| warn!("cannot declare the queue of `{worker}`: {error}");
-                queues.declare(&worker).await.inspect_err(failed).ok()?;
-            }
-            Some(reply)
-        };
-        self.declaring.spawn(async { tokio::time::timeout(DECLARE_WITHIN, declared).await.ok()? });
+        let (queues, workers) = (self.queues.clone(), std::mem::take(&mut reply.declares));
+        self.declaring.spawn(async move {
+            let declaring = async {
+                for worker in workers {
+                    let failed =
+                        |error: &_| warn!("cannot declare the queue of `{worker}`: {error}");
+                    queues.declare(&worker).await.inspect_err(failed).ok()?;
+                }
+                Some(())
+            };
+            let is_declared = timeout(DECLARE_WITHIN, declaring).await == Ok(Some(()));
+            // A lone `declare` is resent, but a batch may hold grants, which must get through.
+            (is_declared || matches!(reply.said, Said::Batch(_))).then_some(reply)
+        });
     }
 }
 

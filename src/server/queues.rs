@@ -22,8 +22,9 @@ pub(super) struct Queues {
     pub namespace: Namespace,
     /// Workers whose queues this coordinator has declared.
     declared: Mutex<HashSet<String>>,
-    /// A second declare can return while the first is still starting the queue.
-    declaring: tokio::sync::Mutex<()>,
+    /// By a hash of the worker. A second declare can return while the first is still starting the
+    /// queue.
+    declaring: [tokio::sync::Mutex<()>; 32],
 }
 
 impl Queues {
@@ -32,13 +33,14 @@ impl Queues {
             link: config.link("work queues"),
             namespace: config.settings.namespace.clone(),
             declared: Mutex::default(),
-            declaring: tokio::sync::Mutex::default(),
+            declaring: Default::default(),
         }
     }
 
     /// Always asks the broker: the queue may have been deleted.
     pub async fn declare(&self, worker: &str) -> amqp::Result<()> {
-        let _alone = self.declaring.lock().await;
+        let stripe = crc32fast::hash(worker.as_bytes()) as usize % self.declaring.len();
+        let _alone = self.declaring[stripe].lock().await;
         let queue = Queue::work(&self.namespace, worker);
         topology::ensure(&*self.link.connection().await?, &queue).await?;
         let mut declared = self.declared();

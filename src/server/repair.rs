@@ -42,7 +42,9 @@ async fn replay(stream: &mut Stream) -> Result<Store, Error> {
         match news {
             News::Seek(start) => {
                 stream.seek(start).await?;
-                stream.append(Vec::from_iter(follower.mark())).await?;
+                if let Some(mark) = follower.mark() {
+                    stream.append(mark).await?;
+                }
             }
             News::Astray => return Err(Stop::Astray.into()),
             News::Nothing | News::Elected(_) | News::Foreign => {}
@@ -57,7 +59,7 @@ async fn salvage(stream: &mut Stream) -> Result<Salvage, Error> {
     let (mut salvage, mark) =
         (Salvage::default(), Head::Mark { reader: fastrand::u64(..) }.encode());
     stream.seek(Start::First).await?;
-    stream.append(vec![mark.clone()]).await?;
+    stream.append(mark.clone()).await?;
     loop {
         let (offset, bytes) = next(stream).await?;
         salvage.read(offset, &bytes)?;
@@ -91,7 +93,7 @@ async fn commit(
     records: Vec<Vec<u8>>,
 ) -> Result<(), Error> {
     for record in records {
-        stream.append(vec![record.clone()]).await?;
+        stream.append(record.clone()).await?;
         let mut is_back = false;
         while !is_back {
             let (offset, bytes) = next(stream).await?;

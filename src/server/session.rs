@@ -246,8 +246,8 @@ impl Session<'_> {
         }
         self.jobs.send();
         self.probes.send();
-        if !records.is_empty() {
-            let appended = Patience::wait(self.stream.connection(), self.stream.append(records));
+        for record in records {
+            let appended = Patience::wait(self.stream.connection(), self.stream.append(record));
             appended.await.ok_or(Error::Stalled)??;
         }
         Ok(())

@@ -74,9 +74,9 @@ impl Stream {
         Ok(())
     }
 
-    pub async fn append(&self, records: Vec<Vec<u8>>) -> amqp::Result<()> {
-        let message = |body| Message { persistent: true, ..Message::to_queue(&self.queue, body) };
-        self.appends.publish(&records.into_iter().map(message).collect::<Vec<_>>()).await
+    pub async fn append(&self, record: Vec<u8>) -> amqp::Result<()> {
+        let message = Message { persistent: true, ..Message::to_queue(&self.queue, record) };
+        self.appends.publish(&[message]).await
     }
 
     /// Safe to cancel. `None` is a message so foreign that not even its offset can be read.

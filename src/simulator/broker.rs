@@ -23,14 +23,17 @@ pub(super) struct Broker {
     pub late_records: Vec<Pipe<Vec<u8>>>,
     pub inbox: Inbox,
     pub copies: Vec<JobCopy>,
-    /// Those of live callers. Each message has a correlation id, or is a notice.
-    pub reply_queues: BTreeMap<Name, Pipe<(Option<Name>, Vec<u8>)>>,
+    /// Those of live callers.
+    pub reply_queues: BTreeMap<Name, Pipe<Reply>>,
     /// Reply queues on a node that is down.
     pub unreachable: BTreeSet<Name>,
     /// Until then nothing can be published.
     pub alarm_until: Time,
     last_id: u64,
 }
+
+/// A correlation id, which a notice lacks, and a body.
+type Reply = (Option<Name>, Vec<u8>);
 
 /// A quorum queue with a single active consumer.
 #[derive(Default)]

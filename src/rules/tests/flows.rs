@@ -92,3 +92,14 @@ fn a_member_writes_no_more_in_a_large_group_than_in_a_small_one() {
     });
     assert!(large <= small + 8, "{large} bytes a member against {small}");
 }
+
+#[test]
+fn cancelling_a_flow_spares_a_run_that_another_was_promised_after() {
+    let mut script = Script::new();
+    script.call("accepted", group("doomed", &["a"]));
+    let run = script.begin("worker").unwrap();
+    script.submit(json!({"url": "a", "run_again": true}));
+    script.call("ok", json!({"op": "cancel_flow", "id": "doomed"}));
+    script.report(&run, json!({"op": "done"}));
+    assert_eq!(urls(&script.work_off()), ["a"]);
+}

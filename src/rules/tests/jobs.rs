@@ -1,7 +1,10 @@
 use serde_json::json;
 
 use super::{Script, job};
-use crate::protocol::Time;
+use crate::{
+    protocol::{Span, Time},
+    rules::{Envelope, Input, Settings},
+};
 
 #[test]
 fn backoff_doubles_within_a_quarter_up_to_an_hour_and_then_the_job_is_dead() {
@@ -97,4 +100,48 @@ fn a_refused_duplicate_writes_no_row() {
     script.changes.clear();
     script.call("duplicate", json!({"op": "submit", "job": job("a")}));
     assert_eq!(script.changes, []);
+}
+
+#[test]
+fn results_never_keep_a_full_namespace_from_emptying() {
+    let settings = Settings { max_stored_bytes: 20_000, ..Settings::default() };
+    let mut script = Script::with(settings, "2030-01-01T00:00:00Z");
+    (0..100).for_each(|number| script.submit(job(&number.to_string())));
+    for _ in 0..100 {
+        let run = script.begin("worker").unwrap();
+        script.report(&run, json!({"op": "done", "result": "x".repeat(2_000)}));
+    }
+    let refusal = script.call("error", json!({"op": "submit", "job": job("more")}));
+    assert!(refusal["code"] == "full" && refusal["key"].is_string(), "{refusal}");
+}
+
+#[test]
+fn timers_ring_in_a_turn_that_calls_have_filled() {
+    let mut script = Script::new();
+    script.submit(json!({"url": "delayed", "delay": 1}));
+    script.now = script.now + Span::seconds(1);
+    let submit = |url: u32| json!({"op": "submit", "job": {"url": url.to_string(), "payload": "x".repeat(250_000)}});
+    let body = json!((0..10).map(submit).collect::<Vec<_>>()).to_string();
+    script.rules.apply(Input::Calls(Envelope::default(), Some(body.as_bytes())), script.now);
+    assert!(script.rules.is_turn_full());
+    assert_eq!(script.rules.end_turn(script.now).effects.len(), 11);
+}
+
+#[test]
+fn an_overdue_job_is_lost_once_a_later_one_starts_but_not_when_that_may_be_an_old_copy() {
+    let mut script = Script::new();
+    ["released", "overdue", "filler"].into_iter().for_each(|url| script.submit(job(url)));
+    script.wait("24h 1m");
+    let run = script.begin("worker").unwrap();
+    script.report(&run, json!({"op": "release"}));
+    script.queue.rotate_right(1);
+    assert_eq!(script.begin("worker").unwrap().job["url"], "released");
+    script.wait("1m");
+    assert_eq!(script.state("overdue"), "queued");
+
+    script.submit(job("later"));
+    script.queue.rotate_right(1);
+    script.begin("worker").unwrap();
+    script.wait("10s");
+    assert_eq!(script.state("overdue"), "absent");
 }

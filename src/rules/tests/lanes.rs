@@ -83,3 +83,23 @@ fn a_throttled_lane_reopens_slowly_unless_learning_is_off() {
         30
     );
 }
+
+#[test]
+fn a_job_that_was_let_out_and_lost_stalls_its_lane_only_once() {
+    let mut script = Script::new();
+    script.call("ok", json!({"op": "limit", "lane": "api", "concurrency": 1}));
+    fill(&mut script, "api", 20);
+    script.queue.clear();
+    script.wait("10s");
+    assert_eq!(script.work_off().len(), 19);
+}
+
+#[test]
+fn a_host_named_star_cannot_pause_every_lane() {
+    let mut script = Script::new();
+    script.submit(json!({"url": "http://*/*"}));
+    let run = script.begin("worker").unwrap();
+    script.report(&run, json!({"op": "throttled", "retry_after": 60}));
+    fill(&mut script, "api", 1);
+    assert_eq!(script.work_off().len(), 1);
+}
