@@ -99,3 +99,11 @@ def test_an_integer_of_any_length_is_read():
 @pytest.mark.parametrize("result", [nested(63), "x" * 70_000], ids=["deep", "long"])
 def test_a_result_past_a_limit_is_dropped(result):
     assert Outcome.done(result) == Outcome.done()
+
+
+@pytest.mark.parametrize(
+    ("value", "seconds"),
+    [(1.5, 1.5), ("1h 30m", 5400), ("PT90M", 5400), ("2 mins 250ms", 120.25), ("1d 2:00:00", None)],
+)
+def test_a_jobs_duration_is_read_or_left_alone(value, seconds):
+    assert _wire.seconds(value) == seconds

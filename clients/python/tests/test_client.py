@@ -84,6 +84,13 @@ async def test_a_claim_passes_on_when_its_block_ends_or_it_is_dropped(client):
     assert (await client.request(Job("a"), wait=20)).granted
 
 
+async def test_the_end_of_a_block_does_not_overtake_queued(client):
+    with await client.request(Job("a")) as claim:
+        reply = claim.queued()
+    await reply
+    assert (await client.inspect(Job("a"))).state == "queued"
+
+
 async def test_a_grant_to_a_cancelled_request_is_released(client):
     with await client.request(Job("a")):
         abandoned = asyncio.ensure_future(client.request(Job("a")))

@@ -6,17 +6,21 @@ import time
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import pytest
 import scrapy
 from scrapy.http import JsonRequest
+from scrapy.utils.request import RequestFingerprinter
 
 from support import PATIENCE_SECONDS, eventually, exit_status
 from warrener import Job
 from warrener.scrapy import _requests
 
 PAGES = 90
+# Scrapy does not count a start request as seen, so a link to it is followed once.
+START = "/0.html"
 
 
 class Website(ThreadingHTTPServer):
@@ -101,14 +105,14 @@ async def test_three_processes_share_a_crawl_and_a_killed_one_loses_no_page(warr
     site.opened.set()
     assert [await exit_status(process) for process in survivors] == [0, 0]
     assert set(scraped(warren)) == set(site.links)
-    assert Counter(path for path, _, _ in site.visits) == Counter([*site.links, *in_hand])
+    assert Counter(path for path, _, _ in site.visits) == Counter([*site.links, *in_hand, START])
 
 
 async def test_a_crawl_that_was_stopped_goes_on_where_it_was(warren, site):
     assert await exit_status(crawl(warren, site, "first", CLOSESPIDER_PAGECOUNT=5)) == 0
-    assert 5 <= len(scraped(warren)) < PAGES
+    assert 4 <= len(scraped(warren)) < PAGES
     assert await exit_status(crawl(warren, site, "second")) == 0
-    assert sorted(path for path, _, _ in site.visits) == sorted(site.links)
+    assert sorted(path for path, _, _ in site.visits) == sorted([*site.links, START])
     assert set(scraped(warren)) == set(site.links)
 
 
@@ -169,6 +173,19 @@ def test_a_request_that_json_would_change_is_no_job(value):
         _requests.to_job(request, Spider(), "name", "worker")
 
 
-def test_a_stored_request_cannot_name_another_class():
+@pytest.mark.parametrize("path", ["collections.Counter", "this.s"])
+def test_a_stored_request_cannot_name_another_class_or_import_a_module(path):
     with pytest.raises(TypeError, match="not a Request"):
-        _requests.from_payload({"_class": "collections.Counter"}, Spider())
+        _requests.from_payload({"_class": path}, Spider())
+    assert "this" not in sys.modules
+
+
+def test_processes_share_a_start_request_but_not_its_retries():
+    crawler = SimpleNamespace(request_fingerprinter=RequestFingerprinter())
+    here, there = _requests.Names(crawler), _requests.Names(crawler)
+    link = scrapy.Request("https://example.org/")
+    start = link.replace(dont_filter=True, meta={"is_start_request": True})
+    assert here.of(start) == there.of(start) != here.of(link)
+    job, _ = _requests.to_job(start, Spider(), "name", "worker")
+    retry = _requests.from_payload(job.payload, Spider()).replace(dont_filter=True)
+    assert here.of(retry) != there.of(retry)

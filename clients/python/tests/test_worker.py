@@ -163,6 +163,37 @@ async def test_work_that_ends_while_disconnected_is_reported(warren, client, rel
     assert (await client.result(Job("b"))).status == "done"
 
 
+async def test_run_for_stops_a_handler_whose_connection_was_lost(warren, client, relay, gate):
+    warren.work(await warren.connect(relay.url), gate)
+    await client.submit(Job("a", run_for="1s"))
+    await gate.holds(1)
+    relay.cut()
+    await eventually(lambda: gate.cancelled)
+
+
+async def test_a_handler_that_its_loop_cancels_spends_no_attempt(warren, client):
+    cancelled = []
+
+    async def handle(run):
+        if not cancelled:
+            cancelled.append(asyncio.current_task().cancel())
+            await asyncio.sleep(0)
+        return run.attempt
+
+    warren.work(client, handle)
+    await client.submit(Job("a", attempts=1))
+    assert (await client.result(Job("a"))).result == 1
+
+
+async def test_a_failed_jobs_password_stays_out_of_the_log(warren, client, caplog):
+    job = Job("https://user:s3cret@example.org/a", attempts=1)
+    warren.work(client, lambda _: 1 / 0)
+    await client.submit(job)
+    await client.result(job)
+    assert "https://user@example.org/a" in caplog.text
+    assert "s3cret" not in caplog.text
+
+
 async def test_an_unreadable_delivery_is_set_aside(warren, client):
     warren.work(client, lambda run: run.url)
     await client.submit(Job("first"))
@@ -260,3 +291,21 @@ async def test_a_job_that_has_outlived_two_workers_runs_alone(warren, client):
     warren.work(client, handle, concurrency=8)
     assert (await client.result(killer)).status == "done"
     assert company == []
+
+
+async def test_waiting_to_run_alone_does_not_use_up_run_for(warren, client, gate):
+    killer = Job("killer", run_for=2, attempts=1, lane="lane")
+    await client.submit(killer)
+    for _ in range(2):
+        assert await exit_status(warren.spawn(*WORKER_PROCESS)) == -signal.SIGKILL
+    await client.pause("lane")
+    await client.submit(Job("long"))
+    warren.work(client, gate, concurrency=8)
+    await gate.holds(1)
+    await reaches(client, killer, state="held")
+    await client.resume("lane")
+    await reaches(client, killer, state="queued")
+    assert (await client.result(killer, wait=3)).status == "timeout"
+    gate.opened.set()
+    assert (await client.result(killer)).status == "done"
+    assert [run.url for run in gate.runs] == ["long", "killer"]

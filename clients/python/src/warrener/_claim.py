@@ -28,7 +28,11 @@ class Claim:
         self.state: State | None = answer.get("state")
         self.token: int | None = answer.get("token")
         self._thread, self._caller, self._job = thread, caller, job
-        self._guard = weakref.finalize(self, thread.soon, _releaser(caller, job, self.token))
+        self._watch()
+
+    def _watch(self) -> None:
+        release = _releaser(self._caller, self._job, self.token)
+        self._guard = weakref.finalize(self, self._thread.soon, release)
 
     @property
     def granted(self) -> bool:
@@ -38,13 +42,17 @@ class Claim:
         """Says that the broker has confirmed the job. `Refused` if the claim has lapsed."""
         if not self.granted:
             raise Error(f"this request got `{self.status}`; publish only if it is `granted`")
+        # At once, or the end of a `with` block could overtake the call.
+        self._guard.detach()
         return self._thread.start(self._queued())
 
     async def _queued(self) -> Answer:
         text = _wire.call("queued", job=self._job, token=self.token)
-        answer = await self._caller.send(Call(text, self._caller.deadline()))
-        self._guard.detach()
-        return _answers.answer(answer)
+        try:
+            return _answers.answer(await self._caller.send(Call(text, self._caller.deadline())))
+        except BaseException:
+            self._watch()
+            raise
 
     def release(self) -> None:
         """Passes the claim to the next in line. It does nothing after `queued`."""

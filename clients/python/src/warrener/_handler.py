@@ -63,6 +63,8 @@ class Handler:
                 returned = await returned
             outcome = returned if isinstance(returned, Outcome) else Outcome.done(returned)
         except BaseException as error:  # Even SystemExit fails only its job.
+            if isinstance(error, asyncio.CancelledError) and self._tasks[run].cancelling():
+                return Outcome.released()  # It was told to stop, perhaps by its loop's shutdown.
             outcome = Outcome.fail("".join(traceback.format_exception_only(error)).strip())
             if not run.revoked.is_set():
                 log.warning("%r failed", run, exc_info=error, extra={"key": run.key})

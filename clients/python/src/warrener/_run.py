@@ -1,5 +1,6 @@
 """What a handler is given, and what it gives back."""
 
+import re
 import threading
 from dataclasses import dataclass
 from datetime import timedelta
@@ -11,6 +12,8 @@ from ._client import Client
 from ._wire import Duration, Fields, Json
 
 _ERROR_CHARACTERS = 4096
+_LABEL_CHARACTERS = 200
+_PASSWORD = re.compile(r"(://[^/:]*):[^/]*@")
 
 
 class Run:
@@ -43,7 +46,7 @@ class Run:
         """In a flow's callback, how its members ended."""
 
     def __repr__(self) -> str:
-        return f"<Run {self.url!r} attempt={self.attempt} token={self.token}>"
+        return f"<Run {label(self.url)!r} attempt={self.attempt} token={self.token}>"
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,11 @@ class Outcome:
     def released(cls) -> "Outcome":
         """Puts the job back in its queue, with no attempt spent."""
         return cls("release", {})
+
+
+def label(url: str) -> str:
+    """A URL as a log may show it."""
+    return _PASSWORD.sub(r"\1@", url)[:_LABEL_CHARACTERS]
 
 
 def _clip(text: str) -> str:

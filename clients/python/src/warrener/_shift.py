@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import math
 import time
 from collections import deque
 
@@ -139,9 +140,11 @@ class Shift:
         try:
             job, text = _read(delivery.body, self._queue)
             start = await self._start(text)
+            if job.get("run_for") and self._must_wait(start):
+                start = await self._start_alone(text, start["token"], delivery)
             if start["status"] == "run":
                 run = Run(self._client, job, start)
-                outcome = await self._perform(run, delivery)
+                outcome = await self._perform(run, delivery, _wire.seconds(job.get("run_for")))
                 try:
                     await self._report(_as_reported(job, text, outcome), run, outcome)
                 except Refused as refusal:
@@ -173,8 +176,22 @@ class Shift:
             if await self._changes.until(lambda: not self._is_open, _RETRY_SECONDS):
                 raise Lost("the worker is closing")
 
-    async def _perform(self, run: Run, delivery: Delivery) -> Outcome:
+    def _must_wait(self, start: Fields) -> bool:
+        is_suspect = start["status"] == "run" and start.get("crashes", 0) >= _CRASHES_OF_A_SUSPECT
+        return is_suspect and not self._suspect and len(self._jobs) > 1
+
+    async def _start_alone(self, job: Json, token: int, delivery: Delivery) -> Fields:
+        """Waits without the claim, so that the wait does not use up the job's `run_for`."""
+        self._suspect = asyncio.current_task()
+        await asyncio.shield(self._caller.send(Call(_wire.call("release", job=job, token=token))))
+        await delivery.ack()
+        await self._changes.until(lambda: len(self._jobs) == 1 or not self._is_open)
+        return await self._start(job)
+
+    async def _perform(self, run: Run, delivery: Delivery, run_for: float | None) -> Outcome:
         def revoke(reason: str) -> None:
+            if run.revoked.is_set():
+                return
             log.warning("%r was revoked: %s", run, reason, extra={"key": run.key})
             self._handler.interrupt(run)
             self._changes.notify()
@@ -182,11 +199,15 @@ class Shift:
         self._runs.add(run)
         self._caller.watch(run.token, revoke)
         early_ack = asyncio.create_task(_ack_early(delivery))
+        # The coordinator's revocation does not reach a caller that has reconnected.
+        overdue = math.inf if run_for is None else run_for + _GRACE_SECONDS
+        timer = asyncio.get_running_loop().call_later(overdue, revoke, "run_for")
         try:
             if not await self._admit(run):
                 return Outcome.released()
             return await self._outcome(self._handler.begin(run))
         finally:
+            timer.cancel()
             early_ack.cancel()
             self._caller.unwatch(run.token)
             self._runs.remove(run)
@@ -197,7 +218,7 @@ class Shift:
 
         if run.crashes >= _CRASHES_OF_A_SUSPECT:
             # A second suspect must not even wait here: the first would cost it another crash.
-            if self._suspect:
+            if self._suspect not in (None, asyncio.current_task()):
                 return False
             self._suspect = asyncio.current_task()
             await self._changes.until(lambda: len(self._jobs) == 1 or not is_wanted())

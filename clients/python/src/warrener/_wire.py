@@ -1,5 +1,6 @@
 """JSON as the coordinator reads and writes it."""
 
+import contextlib
 import json
 import re
 from collections.abc import Iterable
@@ -25,6 +26,7 @@ Duration = float | str | timedelta
 Fields = dict[str, Any]
 
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"')
+_UNITS = {"ms|milli": 0.001, "s": 1, "m(?!s|illi|icro)": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _BRACKET = re.compile(rb"[][{}]")
 
 
@@ -98,3 +100,16 @@ def nests_deeper(text: bytes, limit: int) -> bool:
 
 def duration(value: Duration | None) -> float | str | None:
     return value.total_seconds() if isinstance(value, timedelta) else value
+
+
+def seconds(value: object) -> float | None:
+    """Of a duration in a job: a number, "1h 30m" or "PT90M". None for any other spelling."""
+    text = str(value).lower()
+    with contextlib.suppress(ValueError):
+        return float(text)
+    parts = [
+        float(number) * size
+        for unit, size in _UNITS.items()
+        for number in re.findall(rf"(?<![\d.])(\d+(?:\.\d+)?) *(?:{unit})", text)
+    ]
+    return sum(parts) if parts and not re.search(r":|,\d", text) else None

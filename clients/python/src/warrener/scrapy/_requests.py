@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import re
+import sys
 import uuid
 from collections import Counter
 from typing import Any
@@ -10,7 +11,6 @@ from typing import Any
 from scrapy import Request, Spider
 from scrapy.crawler import Crawler
 from scrapy.utils.httpobj import urlparse_cached
-from scrapy.utils.misc import load_object
 from scrapy.utils.request import RequestFingerprinter, request_from_dict
 from w3lib.url import canonicalize_url
 
@@ -22,6 +22,8 @@ _FRESH_FOR = "336h"
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 _LANE_BYTES = 255
 _NAME_CHARACTERS = 80
+_WAS_A_JOB = "_warrener_job"
+_MARKS_OF_A_RUN = (_WAS_A_JOB, "retry_times", "redirect_times")
 
 
 def crawl_name(spider: str, crawl: object) -> str:
@@ -42,13 +44,13 @@ class Names:
         if not request.dont_filter:
             return self._plain(request)
         meta = request.meta
-        if not meta.get("is_start_request") or "retry_times" in meta or "redirect_times" in meta:
+        # A retry or a redirect of a start request inherits its meta.
+        if not meta.get("is_start_request") or not meta.keys().isdisjoint(_MARKS_OF_A_RUN):
             return f"{self._plain(request)} {uuid.uuid4().hex}"
         # Every process yields the same start requests, and only its own repeats are meant.
         fingerprint = self._fingerprinter.fingerprint(request)
         self._starts[fingerprint] += 1
-        count = self._starts[fingerprint]
-        return self._plain(request) + (f" {count}" if count > 1 else "")
+        return f"{self._plain(request)} start {self._starts[fingerprint]}"
 
     def _plain(self, request: Request) -> str:
         """Its URL where that says as much as its fingerprint, for people who read listings."""
@@ -92,14 +94,24 @@ def to_job(request: Request, spider: Spider, name: str, worker: str) -> tuple[Jo
 
 
 def from_payload(payload: Any, spider: Spider) -> Request:
-    if "_class" in payload and not issubclass(load_object(payload["_class"]), Request):
-        raise TypeError(f"{payload['_class']} is not a Request")
+    if "_class" in payload and not _is_request_class(payload["_class"]):
+        raise TypeError(f"{payload['_class']} is not a Request class that has been imported")
     headers = {
         header.encode("latin-1"): [value.encode("latin-1") for value in values]
         for header, values in payload["headers"].items()
     }
     fields = payload | {"body": base64.b64decode(payload["body"]), "headers": headers}
-    return request_from_dict(fields, spider=spider)
+    request = request_from_dict(fields, spider=spider)
+    if request.meta.get("is_start_request"):
+        request.meta[_WAS_A_JOB] = True
+    return request
+
+
+def _is_request_class(path: str) -> bool:
+    """Imports nothing, because that would run a module of the job's choosing."""
+    module, _, name = path.rpartition(".")
+    found = vars(sys.modules[module]).get(name) if module in sys.modules else None
+    return isinstance(found, type) and issubclass(found, Request)
 
 
 def _lane(request: Request) -> str | None:

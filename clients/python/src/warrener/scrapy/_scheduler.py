@@ -12,7 +12,7 @@ from scrapy.utils.defer import deferred_from_coro
 from twisted.internet.defer import Deferred
 
 from .._client import Client
-from .._run import Outcome, Run
+from .._run import Outcome, Run, label
 from .._thread import Changes, log
 from .._worker import Worker
 from . import _requests
@@ -163,7 +163,8 @@ class Scheduler(BaseScheduler):
 
     def _keep(self, request: Request, name: str, error: ValueError) -> None:
         if not self._local_names:
-            log.warning("%r stays in this process, as will others like it: %s", request, error)
+            url = label(request.url)
+            log.warning("%r stays in this process, as will others like it: %s", url, error)
         self._count("scheduler/unserializable")
         self._local_names.add(name)
         self._local.add(request)
