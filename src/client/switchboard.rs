@@ -141,7 +141,8 @@ impl Switchboard {
         self.was_answered.store(true, Relaxed);
         let hold = |job, key, token| Hold::new(self.clone(), job, key, token);
         self.with_batch(id, |batch| {
-            let text = String::from_utf8_lossy(body);
+            let text =
+                str::from_utf8(body).map_or_else(|_| String::from_utf8_lossy(body), Into::into);
             let read = if text.trim_start().starts_with('[') {
                 serde_json::from_str::<Vec<Answer>>(&text)
                     .map(|answers| batch.answer(0, answers.into_iter(), hold))

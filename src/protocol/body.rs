@@ -11,7 +11,8 @@ use super::{Call, Refusal, fields::Fields, limits};
 /// does not spoil the rest.
 pub(crate) struct Body<'a> {
     pub is_batch: bool,
-    calls: Vec<&'a RawValue>,
+    /// `None` for one that is no object.
+    calls: Vec<Option<Fields<'a>>>,
 }
 
 impl<'a> Body<'a> {
@@ -22,11 +23,15 @@ impl<'a> Body<'a> {
         let text = str::from_utf8(bytes)
             .map_err(|error| Refusal::bad(format!("the body is not UTF-8 ({error}); send JSON")))?;
         let is_batch = text.trim_start().starts_with('[');
-        let calls = if is_batch {
-            serde_json::from_str(text).map(|Calls(calls)| calls)
-        } else {
-            serde_json::from_str(text).map(|call| vec![call])
-        };
+        // Only a body with a bad call pays for being read twice.
+        let mut has_deep_junk = false;
+        let calls = split::<Option<Fields<'_>>>(text, is_batch).or_else(|_| {
+            let read = |call: &'a RawValue| {
+                has_deep_junk |= depth(call.get()) > limits::DEPTH;
+                serde_json::from_str(call.get()).ok()
+            };
+            split(text, is_batch).map(|calls| calls.into_iter().map(read).collect())
+        });
         let calls = calls.map_err(|error| {
             Refusal::bad(format!(
                 "the body is not JSON ({error}); send a call or an array of calls"
@@ -35,7 +40,8 @@ impl<'a> Body<'a> {
         if calls.len() > limits::BATCH_CALLS {
             return Err(Refusal::too_large("a batch holds at most 10,000 calls; split it"));
         }
-        if calls.iter().any(|call| is_too_deep(call.get())) {
+        let mut values = calls.iter().flatten().flat_map(|Fields(fields)| fields);
+        if has_deep_junk || values.any(|(_, value)| is_too_deep(value.get())) {
             return Err(Refusal::too_large("a call nests at most 64 levels deep; flatten it"));
         }
         Ok(Body { is_batch, calls })
@@ -47,17 +53,26 @@ impl<'a> Body<'a> {
 
     /// Each call with its `call_id`.
     pub fn calls(self) -> impl Iterator<Item = (Option<String>, Result<Call, Refusal>)> {
-        self.calls.into_iter().map(|raw| match serde_json::from_str::<Fields<'_>>(raw.get()) {
-            Ok(fields) => Call::read(fields),
-            Err(_) => (None, Err(Refusal::bad("a call is an object, such as {\"op\":\"ping\"}"))),
+        self.calls.into_iter().map(|call| match call {
+            Some(fields) => Call::read(fields),
+            None => (None, Err(Refusal::bad("a call is an object, such as {\"op\":\"ping\"}"))),
         })
     }
 }
 
-fn is_too_deep(call: &str) -> bool {
+fn split<'a, T: Deserialize<'a>>(text: &'a str, is_batch: bool) -> serde_json::Result<Vec<T>> {
+    if is_batch {
+        serde_json::from_str(text).map(|Calls(calls)| calls)
+    } else {
+        serde_json::from_str(text).map(|call| vec![call])
+    }
+}
+
+/// For the value of a call's field, which is one level down.
+fn is_too_deep(value: &str) -> bool {
     // Counting brackets is much quicker than matching them, and nearly always settles it.
-    let brackets = call.bytes().filter(|byte| matches!(byte, b'[' | b'{')).count();
-    brackets > limits::DEPTH && depth(call) > limits::DEPTH
+    let brackets = || value.bytes().filter(|byte| matches!(byte, b'[' | b'{')).count();
+    value.len() >= 2 * limits::DEPTH && brackets() >= limits::DEPTH && depth(value) >= limits::DEPTH
 }
 
 /// How deeply arrays and objects nest in valid JSON.
@@ -78,15 +93,15 @@ pub(crate) fn depth(json: &str) -> usize {
 }
 
 /// At most one call more than a batch may hold.
-struct Calls<'a>(Vec<&'a RawValue>);
+struct Calls<T>(Vec<T>);
 
-impl<'de> Deserialize<'de> for Calls<'de> {
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for Calls<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         deserializer.deserialize_seq(Calls(Vec::new()))
     }
 }
 
-impl<'de> de::Visitor<'de> for Calls<'de> {
+impl<'de, T: Deserialize<'de>> de::Visitor<'de> for Calls<T> {
     type Value = Self;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -101,4 +116,23 @@ impl<'de> de::Visitor<'de> for Calls<'de> {
         }
         Ok(self)
     }
+}
+
+#[test]
+fn a_call_may_nest_64_deep_alone_or_in_a_batch_and_junk_spoils_only_itself() {
+    let read = |text: String| {
+        Some(
+            Body::parse(text.as_bytes())
+                .ok()?
+                .calls()
+                .map(|(_, it)| it.is_ok())
+                .collect::<Vec<_>>(),
+        )
+    };
+    let call = |levels| {
+        format!(r#"{{"op":"inspect","job":{}{}}}"#, "[".repeat(levels), "]".repeat(levels))
+    };
+    assert_eq!((read(call(63)), read(call(64))), (Some(vec![true]), None));
+    assert_eq!(read(format!("[1e999,{},null]", call(63))), Some(vec![false, true, false]));
+    assert_eq!(read(format!("[{}]", call(64))), None);
 }

@@ -7,12 +7,12 @@ use std::{
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde::{Deserialize, Serialize};
-use url::Url;
 
 use super::{
     Json, Key, Refusal, Span, Time, clip,
     fields::{Fields, explain},
     limits,
+    web::WebAddress,
 };
 
 /// A work, with its payload and options.
@@ -273,17 +273,12 @@ impl Job {
 
     /// Its key and its lane, which share the cost of parsing the URL.
     pub(crate) fn locate(&self) -> (Key, Option<String>) {
-        let web = Url::parse(&self.url).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
-        let name = match &web {
-            Some(url) if self.exact != Some(true) => without_anchor(url),
-            _ => &self.url,
-        };
-        let host = |url: &Url| {
-            let host = &url[url::Position::BeforeHost..url::Position::AfterPort];
-            clip(host, limits::NAME_BYTES).to_owned()
-        };
+        let web = WebAddress::parse(&self.url);
+        let name =
+            web.as_ref().filter(|_| self.exact != Some(true)).map_or(&*self.url, WebAddress::page);
         // `http://*/` parses, and trouble with it must not pause every lane.
-        let lane = self.lane.clone().or_else(|| web.as_ref().map(host).filter(|host| host != "*"));
+        let host = web.as_ref().map(WebAddress::host).filter(|host| *host != "*");
+        let lane = self.lane.as_deref().or(host).map(|lane| clip(lane, limits::NAME_BYTES).into());
         (Key::of(&self.worker, &self.processor, name), lane)
     }
 
@@ -303,14 +298,6 @@ impl Job {
         text.extend(added.iter().flat_map(|&(name, value)| [",\"", name, "\":", value]));
         text.push('}');
         Json::from_text(text).unwrap_or_else(|_| json.clone())
-    }
-}
-
-/// A fragment that begins with `/` or `!` names a page of a single-page site, so it stays.
-fn without_anchor(url: &Url) -> &str {
-    match url.fragment() {
-        Some(route) if route.starts_with(['/', '!']) => url.as_str(),
-        _ => &url[..url::Position::AfterQuery],
     }
 }
 

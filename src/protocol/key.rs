@@ -48,9 +48,14 @@ impl FromStr for Key {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Key, String> {
-        let mut bytes = [0; 32];
-        hex::decode_to_slice(text, &mut bytes).map_err(|_| format!("expected {A_KEY}"))?;
-        Ok(Key(bytes))
+        if text.len() != 64
+            || !text.bytes().fold(true, |all, digit| all & digit.is_ascii_hexdigit())
+        {
+            return Err(format!("expected {A_KEY}"));
+        }
+        // With no branch on each digit: a key's are random, and every answer has one.
+        let nibble = |at: usize| (text.as_bytes()[at] & 15) + 9 * (text.as_bytes()[at] >> 6);
+        Ok(Key(std::array::from_fn(|at| nibble(2 * at) << 4 | nibble(2 * at + 1))))
     }
 }
 
@@ -92,4 +97,13 @@ impl de::Visitor<'_> for HexOrBytes {
     fn visit_bytes<E: de::Error>(self, bytes: &[u8]) -> Result<Key, E> {
         bytes.try_into().map(Key).map_err(E::custom)
     }
+}
+
+#[test]
+fn a_key_reads_back_from_its_hex_in_either_case() {
+    let key = Key::of("crawler", "html", "https://example.org/");
+    assert_eq!(key.to_string(), hex::encode(key.0));
+    assert_eq!(key.to_string().parse(), Ok(key));
+    assert_eq!(key.to_string().to_uppercase().parse(), Ok(key));
+    assert!("g".repeat(64).parse::<Key>().is_err() && "0".repeat(63).parse::<Key>().is_err());
 }

@@ -15,6 +15,7 @@ mod namespace;
 mod schema;
 mod time;
 pub(crate) mod transfer;
+mod web;
 
 pub(crate) use answer::{Answer, Refusal, Status};
 pub use answer::{Counts, ErrorCode, FlowState, State};

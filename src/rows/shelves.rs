@@ -28,12 +28,18 @@ enum Slot {
 const _: () = assert!(size_of::<(Key, Slot)>() <= 48);
 
 impl Shelf {
+    pub const COUNT: usize = AISLES * SHELVES_PER_AISLE;
+
     pub fn of(key: &Key) -> Shelf {
         Shelf(u16::from_be_bytes([key.0[0], key.0[1]]))
     }
 
+    pub fn number(self) -> usize {
+        self.0.into()
+    }
+
     fn place(self) -> (usize, usize) {
-        (usize::from(self.0) / SHELVES_PER_AISLE, usize::from(self.0) % SHELVES_PER_AISLE)
+        (self.number() / SHELVES_PER_AISLE, self.number() % SHELVES_PER_AISLE)
     }
 }
 

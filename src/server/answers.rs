@@ -4,7 +4,11 @@
 
 use std::{sync::Arc, time::Duration};
 
-use tokio::{sync::mpsc, task::JoinSet, time::timeout};
+use tokio::{
+    sync::mpsc,
+    task::JoinSet,
+    time::{Instant, sleep_until, timeout},
+};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{debug, warn};
 
@@ -18,6 +22,9 @@ use crate::{
 
 /// Parcels that may wait. Past this, the leader does too.
 const PARCELS: usize = 16;
+/// An ack is a synced write to the inbox, which the next call would wait behind. Calls that a crash
+/// leaves unacked are only repeated.
+const ACK_AFTER: Duration = Duration::from_millis(25);
 const DECLARING_AT_ONCE: usize = 1_000;
 const DECLARE_WITHIN: Duration = Duration::from_secs(10);
 
@@ -45,6 +52,7 @@ impl Answers {
             direct: Outlet::new(&config.link("direct answers")),
             queues,
             declaring: JoinSet::new(),
+            owed: None,
         };
         Answers { parcels, sender: AbortOnDropHandle::new(tokio::spawn(sender.run(inbound))) }
     }
@@ -71,13 +79,17 @@ struct Sender {
     queues: Arc<Queues>,
     /// Replies that wait for a work queue, and hold up no other.
     declaring: JoinSet<Option<Reply>>,
+    /// The newest ack, and when it is due.
+    owed: Option<(Channel, u64, Instant)>,
 }
 
 impl Sender {
     async fn run(mut self, mut parcels: mpsc::Receiver<Vec<Outgoing>>) {
         self.replies.open().await;
         loop {
+            let due = self.owed.as_ref().map(|(.., due)| *due);
             tokio::select! {
+                () = async { sleep_until(due.unwrap_or_else(Instant::now)).await }, if due.is_some() => self.ack().await,
                 Some(parcel) = parcels.recv() => self.send(parcel).await,
                 Some(declared) = self.declaring.join_next() => {
                     self.send(declared.ok().flatten().map(Outgoing::Reply).into_iter().collect()).await;
@@ -91,7 +103,6 @@ impl Sender {
     }
 
     async fn send(&mut self, parcel: Vec<Outgoing>) {
-        let (mut ack, mut rejects) = (None, Vec::new());
         for outgoing in parcel {
             match outgoing {
                 Outgoing::Reply(reply) if reply.declares.is_empty() => self.reply(reply).await,
@@ -104,18 +115,21 @@ impl Sender {
                     let message = Message::to_queue(self.namespace.inbox(), json(&note));
                     self.replies.push(Message { kind: Some(NOTE), ..message }).await;
                 }
-                Outgoing::Ack(channel, tag) => ack = Some((channel, tag)),
-                Outgoing::Reject(channel, tag) => rejects.push((channel, tag)),
+                Outgoing::Ack(channel, tag) => {
+                    let due = self.owed.take().map_or(Instant::now() + ACK_AFTER, |(.., due)| due);
+                    self.owed = Some((channel, tag, due));
+                }
+                Outgoing::Reject(channel, tag) => drop(channel.reject(tag).await),
             }
         }
         for outlet in [&mut self.replies, &mut self.direct, &mut self.events] {
             outlet.flush().await;
         }
-        // If these fail, their channel has closed, and the inbox will notice.
-        for (channel, tag) in rejects {
-            let _ = channel.reject(tag).await;
-        }
-        if let Some((channel, tag)) = ack {
+    }
+
+    /// An ack or a reject that fails has lost its channel, which the inbox notices.
+    async fn ack(&mut self) {
+        if let Some((channel, tag, _)) = self.owed.take() {
             let _ = channel.ack_through(tag).await;
         }
     }

@@ -15,7 +15,7 @@ use crate::{
 
 /// The AMQP `type` of a [`Note`](crate::replica::Note).
 pub(super) const NOTE: &str = "warrener.note";
-const PREFETCH: u16 = 2_000;
+const PREFETCH: u16 = 4_000;
 const INTAKE: Intake =
     Intake { max_body_bytes: limits::BODY_BYTES as u64, max_buffered_bytes: 16 << 20 };
 /// A consumer that ends at once, again and again, must not be replaced at full speed.

@@ -1,0 +1,80 @@
+//! The one spelling of an http(s) URL, by the WHATWG standard.
+
+use url::{Position, Url};
+
+pub(super) enum WebAddress<'a> {
+    /// Plainly in that spelling already, as most are. Parsing would be a tenth of a call's cost.
+    Plain {
+        page: &'a str,
+        host: &'a str,
+    },
+    Parsed(Url),
+}
+
+impl WebAddress<'_> {
+    pub fn parse(text: &str) -> Option<WebAddress<'_>> {
+        match plain_host(text) {
+            Some(host) => Some(WebAddress::Plain { page: text, host }),
+            None => WebAddress::parse_fully(text),
+        }
+    }
+
+    fn parse_fully(text: &str) -> Option<WebAddress<'static>> {
+        let url = Url::parse(text).ok()?;
+        matches!(url.scheme(), "http" | "https").then_some(WebAddress::Parsed(url))
+    }
+
+    /// A fragment that begins with `/` or `!` names a page of a single-page site, so it stays.
+    pub fn page(&self) -> &str {
+        match self {
+            WebAddress::Plain { page, .. } => page,
+            WebAddress::Parsed(url) => match url.fragment() {
+                Some(route) if route.starts_with(['/', '!']) => url.as_str(),
+                _ => &url[..Position::AfterQuery],
+            },
+        }
+    }
+
+    /// With its port, unless that is the default.
+    pub fn host(&self) -> &str {
+        match self {
+            WebAddress::Plain { host, .. } => host,
+            WebAddress::Parsed(url) => &url[Position::BeforeHost..Position::AfterPort],
+        }
+    }
+}
+
+/// `None` at any doubt: a port, an IP address, punycode, a dot segment, or anything to escape.
+fn plain_host(text: &str) -> Option<&str> {
+    let rest = text.strip_prefix("https://").or_else(|| text.strip_prefix("http://"))?;
+    let (host, path) = rest.split_at(rest.bytes().position(|byte| byte == b'/')?);
+    let is_label = |label: &[u8]| {
+        label.first().is_some_and(u8::is_ascii_lowercase)
+            && !label.starts_with(b"xn--")
+            && label.iter().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'))
+    };
+    let is_kept = |byte: u8| byte.is_ascii_alphanumeric() || b"/-_.?=&,+~".contains(&byte);
+    let is_plain = host.as_bytes().split(|byte| *byte == b'.').all(is_label)
+        && path.bytes().all(is_kept)
+        && !path.as_bytes().windows(2).any(|pair| pair == b"/.");
+    is_plain.then_some(host)
+}
+
+#[test]
+fn the_short_cut_agrees_with_the_parser() {
+    let pieces = "a z9 example . .. / // ? = & , + ~ - _ xn-- 0x7f 1 A : :80 @ # % %2e \\ ' é";
+    let (pieces, mut rng, mut taken) =
+        (Vec::from_iter(pieces.split(' ')), fastrand::Rng::with_seed(1), 0);
+    for _ in 0..100_000 {
+        let mut some = |most| -> String {
+            (0..rng.usize(..=most)).map(|_| pieces[rng.usize(..pieces.len())]).collect()
+        };
+        let text = format!("http://{}a{}/{}", some(1), some(2), some(4));
+        if let Some(host) = plain_host(&text) {
+            let parsed = WebAddress::parse_fully(&text).unwrap();
+            assert_eq!((parsed.page(), parsed.host()), (&*text, host));
+            taken += 1;
+        }
+    }
+    assert!(taken > 5_000);
+}
