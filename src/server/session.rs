@@ -37,6 +37,8 @@ use crate::{
 
 /// How many messages one source may bring before the others are heard.
 const GULP: usize = 1_000;
+/// Large batches get a turn each, so that their callers work while the leader does.
+const SHARE_TURN_FOR: Duration = Duration::from_millis(1);
 /// Calls are never held back for longer than this for the sake of a slow queue.
 const HOLD_CALLS_FOR: Duration = Duration::from_millis(500);
 const MEASURES_IN_FLIGHT: usize = 64;
@@ -108,6 +110,13 @@ impl Session<'_> {
             if is_stopping && self.replica.is_settled() && self.jobs.is_idle() {
                 break;
             }
+            // Answers that are ready go out before more work is taken on.
+            if self.role == Role::Leader
+                && !is_stopping
+                && let Some(entry) = self.stream.next().now_or_never()
+            {
+                self.read(entry?).await?;
+            }
             let takes_calls = !is_stopping && self.takes_calls();
             tokio::select! {
                 entry = self.stream.next() => self.read(entry?).await?,
@@ -129,7 +138,7 @@ impl Session<'_> {
             }
             // Whatever woke it, all calls that have come share the turn.
             for _ in 0..GULP {
-                let is_open = !is_stopping && self.takes_calls();
+                let is_open = !is_stopping && self.busy < SHARE_TURN_FOR && self.takes_calls();
                 match is_open.then(|| self.inbox.next().now_or_never()).flatten() {
                     Some(arrival) => self.receive(arrival),
                     None => break,
