@@ -11,6 +11,7 @@ use std::{env, sync::Arc, time::Duration};
 use anyhow::{Context, Result};
 use reqwest::{Response, header, redirect};
 use scraper::{Html, Selector};
+use sha2::{Digest, Sha256};
 use texting_robots::Robot;
 use url::{Position, Url};
 use warrener::{Client, Failure, FlowState, Group, Job, Limit, Outcome, Run, Worker};
@@ -19,6 +20,7 @@ const AGENT: &str = "warrener-example";
 const MAX_PAGE_BYTES: usize = 5 << 20;
 
 struct Crawl {
+    /// Names its group and its kind of worker, so that no other crawl takes or counts its pages.
     id: String,
     scope: Url,
     robots: Robot,
@@ -39,7 +41,7 @@ async fn main() -> Result<()> {
     crawl.add(&client, vec![first], depth).await?;
 
     let visitor = crawl.clone();
-    let worker = Worker::new(&client, "crawler").concurrency(4);
+    let worker = Worker::new(&client, &crawl.id).concurrency(4);
     tokio::select! {
         stopped = worker.run(move |job| visitor.clone().visit(job)) => stopped?,
         finished = crawl.finish(&client) => finished?,
@@ -60,7 +62,7 @@ impl Crawl {
             _ => text(robots.error_for_status()?).await?,
         };
         Ok(Crawl {
-            id: format!("crawl:{first}"),
+            id: format!("crawler.{}", hex::encode(&Sha256::digest(first.as_str())[..8])),
             scope: first.join(".")?,
             robots: Robot::new(AGENT, rules.as_bytes())?,
             // A redirect is treated as a link, so that scope and robots.txt apply to it.
@@ -73,7 +75,7 @@ impl Crawl {
         let mut jobs = Vec::new();
         for url in urls.iter().map(Url::as_str).filter(|url| url.len() <= 2_000) {
             if url.starts_with(self.scope.as_str()) && self.robots.allowed(url) {
-                jobs.push(Job::new(url).worker("crawler").attempts(3).payload(depth)?);
+                jobs.push(Job::new(url).worker(&self.id).attempts(3).payload(depth)?);
             }
         }
         client.group(Group::new(&self.id, jobs).auto_close()).await?;

@@ -13,6 +13,7 @@ use crate::{
         Worker,
         http::{AllowedHost, Courier, Guard},
         program::Program,
+        shortage,
     },
 };
 
@@ -79,6 +80,7 @@ impl Args {
     pub async fn run(self, global: &Global) -> Result<ExitCode> {
         check_worker(&self.worker).map_err(|refusal| Usage(refusal.message))?;
         let handler = Arc::new(self.handler()?);
+        shortage::raise_open_files();
         let name = format!("worker {}", self.worker);
         let client = Client::open(global.broker()?, global.namespace.clone(), &name).await?;
         let worker = Worker::new(&client, self.worker)

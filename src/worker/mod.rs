@@ -6,6 +6,7 @@ pub(crate) mod http;
 pub(crate) mod program;
 mod run;
 mod shift;
+pub(crate) mod shortage;
 mod stop;
 
 use std::{fmt, sync::Arc, time::Duration};

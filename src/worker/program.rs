@@ -22,7 +22,11 @@ use tokio::{
 };
 use tracing::debug;
 
-use super::{Run, handler::Ended};
+use super::{
+    Run,
+    handler::Ended,
+    shortage::{give_back, is_shortage},
+};
 use crate::{
     client::{Failure, Outcome},
     protocol::limits,
@@ -66,20 +70,11 @@ impl Program {
         if job.url().contains('\0') {
             return Err(Failure::permanent("the URL has a NUL, which WARRENER_URL cannot hold"));
         }
-        let group = Group::open().map_err(|error| format!("cannot start /bin/sh: {error}"))?;
-        let mut child = Command::new(&self.name)
-            .args(&self.arguments)
-            .env("WARRENER_URL", job.url())
-            .env("WARRENER_KEY", job.key().to_string())
-            .env("WARRENER_TOKEN", job.token().to_string())
-            .env("WARRENER_ATTEMPT", job.attempt().to_string())
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped())
-            .process_group(group.id.as_raw_pid())
-            .kill_on_drop(true)
-            .spawn()
-            .map_err(|error| format!("cannot start {:?}: {error}", self.name))?;
+        let (group, mut child) = match self.spawn(&job) {
+            Ok(started) => started,
+            Err(error) if is_shortage(&error) => return give_back(error.into()).await,
+            Err(error) => return Err(format!("cannot start {:?}: {error}", self.name).into()),
+        };
         let (mut stdout, mut stderr) = (Tail::new(limits::RESULT_BYTES), Tail::new(STDERR_BYTES));
         let stdin = child.stdin.take();
         // All three at once, so that no pipe fills up. A program need not read its job.
@@ -98,6 +93,23 @@ impl Program {
             Some(status) => judge(status, &stdout.text(), &stderr.text()),
             None => Ok(Outcome::released()),
         }
+    }
+
+    fn spawn(&self, job: &Run) -> io::Result<(Group, Child)> {
+        let group = Group::open()?;
+        let child = Command::new(&self.name)
+            .args(&self.arguments)
+            .env("WARRENER_URL", job.url())
+            .env("WARRENER_KEY", job.key().to_string())
+            .env("WARRENER_TOKEN", job.token().to_string())
+            .env("WARRENER_ATTEMPT", job.attempt().to_string())
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .process_group(group.id.as_raw_pid())
+            .kill_on_drop(true)
+            .spawn()?;
+        Ok((group, child))
     }
 }
 

@@ -1,13 +1,13 @@
 //! A job, as its handler sees it.
 
-use std::{fmt, sync::Arc};
+use std::{fmt, sync::Arc, time::Duration};
 
 use serde::Deserialize;
 use url::Url;
 
 use crate::{
     client::{Client, Error, Hold, Revocation},
-    protocol::{Answer, Counts, Job, Json, Key, Token, clip},
+    protocol::{Answer, Counts, Job, Json, Key, Span, Token, clip},
 };
 
 /// One run of a job, which its handler is given. Cheap to clone.
@@ -25,13 +25,14 @@ struct Inner {
 }
 
 /// A job from a queue.
+#[derive(Clone)]
 pub(super) struct Delivered {
     pub json: Json,
     fields: Fields,
 }
 
 /// Unlike a [`Job`], this takes fields that a newer coordinator has added.
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 struct Fields {
     url: String,
     #[serde(default)]
@@ -39,6 +40,7 @@ struct Fields {
     payload: Option<Json>,
     previous: Option<Json>,
     flow: Option<FlowEnd>,
+    run_for: Option<Span>,
     ticket: Option<Json>,
     queue: Option<Json>,
 }
@@ -145,6 +147,14 @@ impl Run {
     /// Whether [`revoked`](Run::revoked) has completed, for code that does not await.
     pub fn is_revoked(&self) -> bool {
         self.0.revocation.signal.is_cancelled()
+    }
+
+    pub(super) fn delivered(&self) -> &Delivered {
+        &self.0.job
+    }
+
+    pub(super) fn run_for(&self) -> Option<Duration> {
+        self.0.job.fields.run_for.map(Duration::from)
     }
 
     pub(crate) fn json(&self) -> &Json {

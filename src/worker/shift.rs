@@ -90,6 +90,9 @@ struct Running {
 /// A suspect runs while this worker holds no other claim, so that no other job shares the blame.
 enum Alone {
     Nobody,
+    /// It was given back, since waiting would spend its `run_for`, and starts again once it can run.
+    Later(Slip, Delivered),
+    Starting,
     Next(Claimed),
     Now,
 }
@@ -181,9 +184,18 @@ impl Shift {
         }
     }
 
+    fn is_clear(&self) -> bool {
+        self.starting + self.running.len() + self.reporting == 0
+    }
+
     fn fill_slots(&mut self, is_closing: bool) {
-        let is_clear = self.starting + self.running.len() + self.reporting == 0;
+        let is_clear = self.is_clear();
         self.alone = match mem::replace(&mut self.alone, Alone::Nobody) {
+            Alone::Later(slip, job) if is_clear && !is_closing => {
+                self.start(slip, job);
+                Alone::Starting
+            }
+            Alone::Starting if is_clear => Alone::Nobody,
             Alone::Next(job) if is_closing || job.run.is_revoked() => {
                 self.report(job, Ok(Outcome::released()));
                 Alone::Nobody
@@ -273,8 +285,11 @@ impl Shift {
 
     fn seat(&mut self, job: Claimed) {
         let is_suspect = job.run.crashes() >= SUSPECT_AT_CRASHES;
-        let is_taken = !matches!(self.alone, Alone::Nobody);
+        let is_taken = !matches!(self.alone, Alone::Nobody | Alone::Starting);
         if self.stop.closing.is_cancelled() || (is_suspect && is_taken) {
+            self.report(job, Ok(Outcome::released()));
+        } else if is_suspect && job.run.run_for().is_some() && !self.is_clear() {
+            self.alone = Alone::Later(job.slip, job.run.delivered().clone());
             self.report(job, Ok(Outcome::released()));
         } else if is_suspect {
             warn!(parent: &job.span, crashes = job.run.crashes(), "this job will run alone");
@@ -347,6 +362,10 @@ impl Shift {
         for Running { job, task, since, revoked } in self.running.values_mut() {
             if since.elapsed() > ACK_AFTER {
                 self.feed.ack(job.slip);
+            }
+            // After a lost connection no revocation comes.
+            if job.run.run_for().is_some_and(|limit| since.elapsed() > limit + REVOKED_FOR) {
+                task.abort();
             }
             match (job.hold.revocation.reason(), *revoked) {
                 (Some(reason), None) => {

@@ -129,4 +129,9 @@ async fn crawler() {
     assert_eq!(paths, ["/", "/a", "/busy", "/busy", "/deep", "/gone", "/moved", "/new"]);
     // The first page ends before the second is submitted, so lateness can only lengthen this.
     assert!(visits[7].at - visits[0].at >= 6 * SECOND / 4, "the crawl delay holds across copies");
+
+    let mut another = warren.program(built("crawler"));
+    another.args([&site.url("/docs/a"), "1"]).env("NO_PROXY", "127.0.0.1");
+    warren.launch(&mut another).wait().success();
+    assert_eq!(site.visits_to("/docs/deep").len(), 2, "another crawl has pages of its own");
 }

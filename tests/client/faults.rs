@@ -4,7 +4,7 @@ use std::{fs, sync::Arc};
 
 use serde_json::json;
 use tokio::time::sleep;
-use warrener::{ErrorCode, Job, Outcome, State, Stop, Worker};
+use warrener::{Client, ErrorCode, Job, Outcome, State, Stop, Worker};
 
 use crate::{
     HOUR, SECOND, await_state, builder, connect, epitaph, numbered, output,
@@ -131,17 +131,52 @@ async fn a_job_that_kills_its_worker_ends_dead_and_takes_no_other_with_it() {
     assert!(deaths <= 5, "{deaths} deaths");
 }
 
-#[tokio::test(flavor = "multi_thread")]
-async fn a_job_that_has_outlived_two_workers_runs_alone() {
-    let (warren, client) = serving().await;
-    client.submit(Job::new("suspect").lane("quarantine")).await.unwrap();
+/// Has two workers die with the job, and keeps it in the paused lane `quarantine`.
+async fn quarantine(warren: &Warren, client: &Client, job: Job) {
+    client.submit(job.lane("quarantine")).await.unwrap();
     warren.caller().work_as("default", 1).begin();
     let doomed = warren.caller().work_as("default", 1);
     doomed.begin();
     client.pause("quarantine", None).await.unwrap();
     drop(doomed);
-    await_state(&client, "suspect", State::Held).await;
+    await_state(client, "suspect", State::Held).await;
+}
 
+#[tokio::test(flavor = "multi_thread")]
+async fn waiting_to_run_alone_spends_none_of_a_jobs_run_for() {
+    let (warren, client) = serving().await;
+    quarantine(&warren, &client, Job::new("suspect").run_for(HOUR)).await;
+    let mut worker = Puppet::with_slots(&client, 4);
+    client.submit("before").await.unwrap();
+    let (before, caller) = (worker.next().await, warren.caller());
+    client.resume("quarantine").await.unwrap();
+    eventually("it has been started once more", || caller.overview()["totals"]["started"] == 4);
+    await_state(&client, "suspect", State::Queued).await;
+    assert!(worker.is_quiet());
+
+    before.done();
+    let suspect = worker.next().await;
+    assert_eq!((suspect.job.url(), suspect.job.attempt()), ("suspect", 1));
+    suspect.done();
+    client.submit_all(["one", "two"]).await.unwrap();
+    let _together = [worker.next().await, worker.next().await];
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn run_for_ends_a_hung_handler_after_a_lost_connection_too() {
+    let (warren, proxy) = (Warren::serving(), Proxy::to(shared_node().port()));
+    let client = builder(&warren, &proxy.url()).connect().await.unwrap();
+    let mut worker = Puppet::with_slots(&client, 1);
+    client.submit(Job::new("a").run_for(2 * SECOND)).await.unwrap();
+    let hung = worker.next().await;
+    proxy.refuse();
+    hung.dropped().await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_job_that_has_outlived_two_workers_runs_alone() {
+    let (warren, client) = serving().await;
+    quarantine(&warren, &client, Job::new("suspect")).await;
     let mut worker = Puppet::with_slots(&client, 4);
     client.submit("before").await.unwrap();
     let before = worker.next().await;

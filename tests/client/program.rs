@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use warrener::{Client, Job, State};
 
 use crate::{
-    HOUR, await_state, epitaph, output, serving,
+    HOUR, await_state, epitaph, numbered, output, serving,
     support::{Process, Scratch, Warren, eventually, eventually_some},
 };
 
@@ -77,6 +77,20 @@ async fn no_pipe_blocks_the_program_and_only_tails_are_kept() {
     assert!(error.starts_with("exit status: 65: y") && error.ends_with("last \u{fffd}words"));
     assert_eq!(output(&client, "deaf").await, "unread");
     assert_eq!(output(&client, "forking").await, "parent");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_worker_that_is_short_of_descriptors_spends_no_attempt() {
+    let (warren, client) = serving().await;
+    let jobs: Vec<_> = numbered("a", 16).into_iter().map(|job| job.attempts(1)).collect();
+    client.submit_all(&jobs).await.unwrap();
+    let script = r#"ulimit -n 48; exec "$0" work --concurrency 16 -- sleep 1"#;
+    let mut command = warren.program("sh");
+    let worker = warren.launch(command.args(["-c", script, env!("CARGO_BIN_EXE_warrener")]));
+    worker.await_log("the job is given back");
+    for job in &jobs {
+        assert_eq!(output(&client, job).await, "");
+    }
 }
 
 /// A worker in the middle of a job whose program has a child. Both ignore SIGTERM.

@@ -15,7 +15,11 @@ use serde::Serialize;
 use sha2::{Digest, Sha256};
 
 use self::{guard::Forbidden, request::Request};
-use super::{Run, handler::Ended};
+use super::{
+    Run,
+    handler::Ended,
+    shortage::{give_back, is_shortage},
+};
 use crate::{
     client::{Failure, Outcome},
     protocol::{Json, clip, limits},
@@ -25,6 +29,8 @@ const MAX_REDIRECTS: usize = 5;
 const BODY_BYTES: usize = 60 * 1024;
 /// How much of an error's page its failure quotes.
 const EXCERPT_BYTES: usize = 512;
+/// Short, because each host that is not asked again keeps a descriptor for this long.
+const IDLE_FOR: Duration = Duration::from_secs(5);
 
 pub(crate) struct Courier {
     http: reqwest::Client,
@@ -49,6 +55,7 @@ impl Courier {
         let http = reqwest::Client::builder()
             .user_agent(concat!("warrener/", env!("CARGO_PKG_VERSION")))
             .redirect(Policy::none())
+            .pool_idle_timeout(IDLE_FOR)
             // A proxy would resolve names where the guard cannot see.
             .no_proxy()
             .dns_resolver(Arc::new(guard.clone()))
@@ -67,7 +74,12 @@ impl Courier {
     async fn exchange(&self, mut request: Request) -> Ended {
         for _ in 0..=MAX_REDIRECTS {
             self.guard.check(request.url()).map_err(Failure::permanent)?;
-            let response = request.build(&self.http).send().await.map_err(network_failure)?;
+            let response = match request.build(&self.http).send().await {
+                Err(error) if is_shortage(&error) => {
+                    return give_back(network_failure(error)).await;
+                }
+                sent => sent.map_err(network_failure)?,
+            };
             let location = response.headers().get(LOCATION);
             match (response.status().as_u16(), location) {
                 (301..=303 | 307 | 308, Some(location)) => {
