@@ -18,6 +18,8 @@ pub const VERSION: u32 = 1;
 pub enum Step {
     /// A page of [`Entry`].
     Export { after: Option<String> },
+    /// A page of [`Entry`], for those of these jobs, borrowed from `queue`, that are still queued.
+    Borrowed { queue: String, jobs: Vec<String>, after: Option<String> },
     /// An [`Outcome`] for each line. Lines travel as text, so that wrapping a job cannot take it
     /// past the limit of depth. `from` is the namespace whose queues they name.
     Import { from: String, lines: Vec<String> },

@@ -12,6 +12,8 @@ use crate::{
 };
 
 const MEASURE_EVERY: Span = Span::seconds(3);
+/// The broker's usual ack timeout, which ends a loan however slow its export is.
+const LENT_FOR: Span = Span::seconds(30 * 60);
 
 /// What is known of a queue that has overdue jobs. Each time is a time of publishing.
 #[derive(Default)]
@@ -26,6 +28,8 @@ pub(super) struct Backlog {
     passed: Time,
     /// By the last two, which gives a worker time to start a job that it has just been handed.
     cleared: Time,
+    /// Until this moment an export may hold the head of the queue, so its order says nothing.
+    lent_until: Time,
 }
 
 impl Rules {
@@ -43,7 +47,8 @@ impl Rules {
     }
 
     pub(super) fn measure(&mut self, queue: &Name) {
-        let Some(backlog) = self.backlogs.get_mut(queue).filter(|it| !it.overdue.is_empty()) else {
+        let matters = |it: &&mut Backlog| !it.overdue.is_empty() || it.lent_until > self.now;
+        let Some(backlog) = self.backlogs.get_mut(queue).filter(matters) else {
             return drop(self.backlogs.remove(queue));
         };
         backlog.asked = self.now;
@@ -52,7 +57,8 @@ impl Rules {
     }
 
     pub(super) fn on_measured(&mut self, queue: &Name, ready: u32) {
-        let Some(backlog) = self.backlogs.get_mut(queue) else {
+        let Some(backlog) = self.backlogs.get_mut(queue).filter(|it| it.lent_until <= self.now)
+        else {
             return;
         };
         let passed = if ready == 0 { backlog.asked } else { backlog.head };
@@ -62,10 +68,18 @@ impl Rules {
         }
     }
 
+    pub(super) fn note_lent(&mut self, queue: Name) {
+        let backlog = self.backlogs.entry(queue.clone()).or_default();
+        let overdue = std::mem::take(&mut backlog.overdue);
+        *backlog = Backlog { overdue, lent_until: self.now + LENT_FOR, ..Backlog::default() };
+        self.timers.hasten(Timer::Backlog(queue), self.now + MEASURE_EVERY);
+    }
+
     pub(super) fn note_head(&mut self, route: &Route, started: &Work) {
         // If the work has had another copy, what started may be from anywhere in the queue.
         let is_only_copy = started.past.is_none() && route.lane.is_empty();
-        if let Some(backlog) = self.backlogs.get_mut(&route.queue).filter(|_| is_only_copy) {
+        let is_telling = |it: &&mut Backlog| is_only_copy && it.lent_until <= self.now;
+        if let Some(backlog) = self.backlogs.get_mut(&route.queue).filter(is_telling) {
             backlog.head = backlog.head.max(started.since);
         }
     }

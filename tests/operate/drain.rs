@@ -34,7 +34,7 @@ fn a_drain_to_another_broker_moves_everything_and_happens_once() {
     assert_eq!(answers(&source), before);
 
     let drained = source.json(&format!("{drain} --yes"));
-    assert_eq!(drained, [json!({"moved": 6, "copied": 19, "left": 0})]);
+    assert_eq!(drained, [json!({"moved": 6, "known": 0, "copied": 19, "left": 0})]);
     assert_eq!(answers(&target), before);
     assert_eq!(run_until_report(&target.caller().work_as("crawler", 1)).len(), 5);
 
@@ -220,4 +220,14 @@ fn a_namespace_that_is_reopened_goes_on() {
     }
     urls.sort();
     assert_eq!(urls, ["a:1", "tick:1", "tick:1"]);
+}
+
+#[test]
+fn a_job_runs_at_a_target_that_has_an_older_ending_of_its_work() {
+    let (source, target) = (Warren::serving(), Warren::serving());
+    crate::kill(&source.caller(), &job("a:1"), "no");
+    target.piped("import --file -", source.says("export")).success();
+    source.says("dead replay a:1");
+    assert_eq!(source.json(&to(&target))[0]["moved"], 1);
+    assert_eq!(target.caller().work_as("crawler", 1).begin().job["url"], "a:1");
 }

@@ -197,3 +197,15 @@ fn a_list_seeds_what_is_already_done() {
         "done"
     );
 }
+
+#[test]
+fn an_export_takes_the_live_job_and_not_a_cancelled_copy() {
+    let (source, target) = (Warren::serving(), Warren::serving());
+    for command in ["submit --payload 1", "cancel", "submit --payload 2"] {
+        source.says(&format!("{command} -w crawler a:1"));
+    }
+    let (caller, queue) = (source.caller(), source.name("work.crawler"));
+    eventually_some("both are in the queue", || caller.depth(&queue).filter(|&depth| depth == 2));
+    target.piped("import --file -", source.says("export --queued")).success();
+    assert_eq!(target.caller().work_as("crawler", 1).begin().job["payload"], 2);
+}

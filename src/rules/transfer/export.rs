@@ -7,11 +7,11 @@ use serde::{Deserialize, Serialize};
 use super::page;
 use crate::{
     protocol::{
-        Answer, Job, Json, Key, Time,
+        Answer, Job, Json, Key, State, Time,
         transfer::{self, Entry, Kind, Standing},
     },
     rows::{Flow, FlowNo, Lane, Member, Name, Schedule, Stage, Step, When, Work},
-    rules::Rules,
+    rules::{Rules, jobs::Given},
 };
 
 /// The last row that a page has covered.
@@ -43,6 +43,34 @@ impl Rules {
             Some(rows)
         });
         page(tables.flatten())
+    }
+
+    /// A queue also holds copies of jobs that are finished or cancelled, which their tickets show.
+    pub(super) fn borrowed(
+        &mut self,
+        queue: &str,
+        jobs: Vec<String>,
+        after: Option<usize>,
+    ) -> Answer {
+        self.note_lent(queue.into());
+        let entry = |text| {
+            let given = Given::parse(Json::from_text(text).ok()?).ok()?;
+            let work = self.work(given.key);
+            let is_retired = self.is_retired(self.ticket(&given.job).ok()?, &work);
+            match self.work_entry(given.key, &work)? {
+                Entry::Work(entry) if entry.state == State::Queued && !is_retired => {
+                    let job = Some(without_ticket(&given.text));
+                    Some(Entry::Work(transfer::Work { job, queue: None, ..entry }))
+                }
+                _ => None,
+            }
+        };
+        page(
+            (1..)
+                .zip(jobs)
+                .skip(after.unwrap_or(0))
+                .map(|(seen, text): (usize, _)| (seen, entry(text))),
+        )
     }
 
     fn lanes_after(&self, after: Name) -> Rows<'_> {

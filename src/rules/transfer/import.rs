@@ -166,9 +166,14 @@ impl Rules {
         let given = job.map(read).transpose()?;
         let key = given.as_ref().map_or(entry.key, |given| given.key);
         let old = self.work(key);
-        // Neither of these has a job here, and either may come to nothing.
-        let is_promise = matches!(old.stage, Stage::Requested(_) | Stage::Enqueued);
-        if old.stage != Stage::Gone && !(is_promise && is_unfinished && given.is_some()) {
+        let gives_way_to_job = match old.stage {
+            // Neither has a job here, and either may come to nothing.
+            Stage::Requested(_) | Stage::Enqueued => true,
+            // A replay, a tick or a chain's step runs although its work has ended before.
+            Stage::Done(_) | Stage::Dead(_) => old.since < since,
+            _ => false,
+        };
+        if old.stage != Stage::Gone && !(gives_way_to_job && is_unfinished && given.is_some()) {
             return Ok(Outcome::Known);
         }
         self.check_room()?;

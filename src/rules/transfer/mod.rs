@@ -24,6 +24,7 @@ impl Rules {
         })?;
         match step {
             Step::Export { after } => Ok(self.export(place(after)?)),
+            Step::Borrowed { queue, jobs, after } => Ok(self.borrowed(&queue, jobs, place(after)?)),
             Step::Import { from, lines } => self.import(&from, &lines),
             Step::Adopt { flow, after } => Ok(self.adopt(&flow, place(after)?)),
             Step::Purge { dead } => self.purge(dead),

@@ -3,11 +3,11 @@ use serde_json::{Value, json};
 use super::export::Place;
 use crate::{
     protocol::{
-        FlowState, Json, State, Time,
+        FlowState, Json, Span, State, Time,
         transfer::{Entry, Outcome},
     },
     rows::{Step, Store},
-    rules::{Envelope, Input, Rules, Settings},
+    rules::{Effect, Envelope, Input, Rules, Settings},
 };
 
 const NOW: Time = Time(1_800_000_000_000);
@@ -125,5 +125,25 @@ fn flows_exported_in_motion_still_finish_with_true_counts() {
             let then = crate::protocol::Job::new(format!("then:{}", flow.id)).locate().0;
             assert_ne!(target.work(then).state(), State::Absent, "seed {seed}");
         }
+    }
+}
+
+#[test]
+fn an_overdue_job_is_not_lost_while_an_export_has_borrowed_it() {
+    for (is_borrowed, state) in [(false, State::Absent), (true, State::Queued)] {
+        let (mut rules, submit) = (namespace(), br#"{"op":"submit","job":{"url":"a"}}"#);
+        rules.apply(Input::Calls(Envelope::default(), Some(submit)), NOW);
+        let Some(Effect::Publish(sent)) = rules.end_turn(NOW).effects.pop() else { panic!() };
+        rules.apply(Input::Published { key: sent.key, serial: sent.serial, outcome: Ok(()) }, NOW);
+        let overdue = NOW + Settings::default().queued_for;
+        rules.end_turn(overdue);
+        if is_borrowed {
+            rules.borrowed(&sent.queue, vec![sent.job.text().into()], None);
+        }
+        for now in (1..20).map(|seconds| overdue + Span::seconds(seconds)) {
+            rules.end_turn(now);
+            rules.apply(Input::Measured { queue: sent.queue.clone(), ready: 0 }, now);
+        }
+        assert_eq!(rules.work(sent.key).state(), state);
     }
 }

@@ -30,8 +30,14 @@ pub(super) struct Archive {
 
 impl Archive {
     pub fn open(folder: &Path) -> Result<Archive> {
-        fs::create_dir_all(folder)
-            .with_context(|| format!("cannot create {}", folder.display()))?;
+        let create = || {
+            let path = std::path::absolute(folder)?;
+            let new = path.ancestors().take_while(|it| !it.exists()).count();
+            fs::create_dir_all(&path)?;
+            // A new folder lasts only once the one that lists it is on disk.
+            path.ancestors().skip(1).take(new).try_for_each(|it| fs::File::open(it)?.sync_all())
+        };
+        create().with_context(|| format!("cannot create {}", folder.display()))?;
         Ok(Archive { folder: folder.into(), draft: None, drafted: Vec::new(), files: Vec::new() })
     }
 

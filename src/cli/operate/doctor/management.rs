@@ -76,7 +76,8 @@ impl Management {
         #[expect(deprecated, reason = "the other provider needs cmake to build")]
         let _ = rustls::crypto::ring::default_provider().install_default();
         let authority = patient.broker.authority().unwrap_or_default();
-        let client = reqwest::Client::builder().timeout(ANSWER_FOR);
+        // A proxy would see the password.
+        let client = reqwest::Client::builder().no_proxy().timeout(ANSWER_FOR);
         let client = match self.url.scheme() == "https" && authority.is_empty() {
             true => client,
             false => client.tls_certs_only(Certificate::from_pem_bundle(authority.as_bytes())?),

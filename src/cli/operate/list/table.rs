@@ -53,7 +53,7 @@ impl Table {
         };
         let rows =
             sample.iter().filter_map(|line| Some((line, split(&line.text, separator).ok()?)));
-        let rows: Vec<_> = rows.filter(|(_, cells)| cells.len() == width).collect();
+        let rows: Vec<_> = rows.filter(|(_, cells)| cells.len() >= width).collect();
         let Some(column) = number.filter(|&column| column < width) else {
             let (line, cells) = rows.first().map_or((first, &[][..]), |(line, row)| (line, row));
             bail!(

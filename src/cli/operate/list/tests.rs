@@ -120,6 +120,7 @@ fn a_column_is_chosen_by_heading_or_number() {
     assert_eq!(listed(&*table, &column("link")), [A, B]);
     assert_eq!(listed(&*table, &column("2")), [A, B]);
     assert_eq!(listed(format!("{A}\tx\n{B}\ty\n"), &column("1")), [A, B]);
+    assert_eq!(listed("a:1,Smith, Inc\na:2,x\na:3,y\n", &column("1")), ["!1", "a:2", "a:3"]);
 }
 
 #[test]

@@ -89,6 +89,8 @@ struct Drain {
     progress: Progress,
     copied: u64,
     moved: u64,
+    /// Jobs whose works the target had under way, or had finished since.
+    known: u64,
 }
 
 impl Args {
@@ -109,16 +111,29 @@ impl Args {
         let phase = begun.first().map_or(Phase::Settling, |drain| drain.phase);
 
         let (wait, progress) = (self.wait.into(), Progress::new(None));
-        let mut drain =
-            Drain { broker, namespace, source, target, wait, progress, copied: 0, moved: 0 };
+        let mut drain = Drain {
+            broker,
+            namespace,
+            source,
+            target,
+            wait,
+            progress,
+            copied: 0,
+            moved: 0,
+            known: 0,
+        };
         let left = drain.run(phase, self.leave_queued).await;
         drain.progress.clear();
         let left = left.context("the drain is not finished, and can be run again")?;
-        let (copied, moved) = (drain.copied, drain.moved);
+        let Drain { copied, moved, known, .. } = drain;
         let mut words = format!("Moved {} to {to}", counted(moved, "job"));
         words += &format!(", and copied {}.", counted(copied, "other row"));
+        words.extend(
+            (known > 0).then(|| format!(" It had {} already.", counted(known, "more job"))),
+        );
         words.extend((left > 0).then(|| format!(" Left {} behind.", counted(left, "queued job"))));
-        Output::new(global).say(&json!({"moved": moved, "copied": copied, "left": left}), words)
+        Output::new(global)
+            .say(&json!({"moved": moved, "known": known, "copied": copied, "left": left}), words)
     }
 
     /// The target, and its name in words.
@@ -141,9 +156,10 @@ impl Args {
 
     async fn reopen(&self, global: &Global, source: &Coordinator) -> Result<()> {
         let namespace = &global.namespace;
-        let drain =
-            source.drain().await?.with_context(|| format!("`{namespace}` is open already"))?;
-        if matches!(drain.phase, Phase::Sealed | Phase::Moving) {
+        // One that is open already may have been left before its flows were adopted.
+        let is_midway =
+            |drain: &transfer::Drain| matches!(drain.phase, Phase::Sealed | Phase::Moving);
+        if let Some(drain) = source.drain().await?.filter(is_midway) {
             self.consent.obtain(&format!(
                 "reopen `{namespace}`, whose schedules and flows may then run both here and in {}",
                 drain.to
@@ -151,7 +167,7 @@ impl Args {
         }
         source.step::<Json>(Step::Reopen {}).await?;
         source.adopt(flows(source).await?).await?;
-        Output::new(global).say(&json!({"status": "ok"}), format!("`{namespace}` is open again."))
+        Output::new(global).say(&json!({"status": "ok"}), format!("`{namespace}` is open."))
     }
 }
 
@@ -242,7 +258,7 @@ impl Drain {
 
     /// Returns how many queued jobs are left, once none has come for as long as it may wait.
     async fn move_jobs(&mut self) -> Result<u64> {
-        let (mut progressed, mut moved) = (Instant::now(), self.moved);
+        let (mut progressed, mut handed) = (Instant::now(), 0);
         loop {
             // Lines first, which keeps their order. The rest takes a search of all works.
             self.move_all(|_| Step::InLine {}).await?;
@@ -258,7 +274,7 @@ impl Drain {
             // In this order, since a job that comes back goes from the first count to the second.
             let queued = self.source.count(&[State::Queued]).await?;
             let kept = self.source.count(&[State::Held, State::Running]).await?;
-            if std::mem::replace(&mut moved, self.moved) != self.moved {
+            if std::mem::replace(&mut handed, self.moved + self.known) != handed {
                 progressed = Instant::now();
             }
             let waited = progressed.elapsed();
@@ -278,8 +294,9 @@ impl Drain {
         while let Some(entries) = pages.try_next().await? {
             let keys: Vec<Key> = entries.iter().filter_map(key).collect();
             if !keys.is_empty() {
-                self.hand_over(&entries).await?;
-                self.moved += keys.len() as u64;
+                let tally = self.hand_over(&entries).await?;
+                self.moved += tally.imported;
+                self.known += tally.known;
                 self.source.step::<Json>(Step::Moved { keys }).await?;
                 self.progress.show(&format!("moved {}", counted(self.moved, "job")));
             }

@@ -16,10 +16,9 @@ use crate::{
         durable::DurableFile,
         feed::Progress,
         output::{counted, json_line, note, now},
-        template::outline,
     },
     protocol::{
-        Call, Job, Json, Namespace, State,
+        Namespace, Time,
         transfer::{Entry, Header, Step, VERSION, Work},
     },
 };
@@ -41,8 +40,8 @@ pub(crate) struct Args {
     #[arg(long, short, value_name = "FILE")]
     file: Option<PathBuf>,
 
-    /// Also copy the jobs that wait in work queues. Workers get none of a queue's jobs while it
-    /// is read
+    /// Also copy the jobs that wait in work queues. Those that it has read are kept from
+    /// workers until it has read their whole queue
     #[arg(long, env = "WARRENER_EXPORT_QUEUED")]
     queued: bool,
 }
@@ -51,8 +50,9 @@ struct Writer<W> {
     to: W,
     progress: Progress,
     entries: u64,
-    /// Works whose jobs are in work queues.
+    /// Works whose jobs are in work queues, and when the last of them was queued.
     queued: u64,
+    newest: Time,
 }
 
 impl Args {
@@ -73,13 +73,21 @@ impl Args {
         let mut pages = coordinator.steps::<Entry>(|after| Step::Export { after });
         // Nothing is written until the coordinator has answered.
         let mut page = pages.try_next().await?;
-        let mut writer = Writer { to, progress: Progress::new(None), entries: 0, queued: 0 };
+        let mut writer = Writer {
+            to,
+            progress: Progress::new(None),
+            entries: 0,
+            queued: 0,
+            newest: Time::default(),
+        };
         let header = Header { version: VERSION, namespace: namespace.to_string(), at: now() };
         writer.line(&Entry::WarrenerExport(header))?;
         while let Some(mut entries) = page {
-            let is_queued = |entry: &Entry| is_in_work_queue(entry, namespace);
-            writer.queued += entries.iter().filter(|entry| is_queued(entry)).count() as u64;
-            entries.retain(|entry| !(self.queued && is_queued(entry)));
+            entries.retain(|entry| {
+                let Some(since) = in_work_queue_since(entry, namespace) else { return true };
+                (writer.queued, writer.newest) = (writer.queued + 1, writer.newest.max(since));
+                !self.queued
+            });
             writer.write(&entries)?;
             page = pages.try_next().await?;
         }
@@ -107,8 +115,9 @@ impl Args {
     }
 }
 
-fn is_in_work_queue(entry: &Entry, namespace: &Namespace) -> bool {
-    matches!(entry, Entry::Work(Work { queue: Some(queue), .. }) if namespace.worker_of(queue).is_some())
+fn in_work_queue_since(entry: &Entry, namespace: &Namespace) -> Option<Time> {
+    let Entry::Work(Work { queue: Some(queue), since, .. }) = entry else { return None };
+    namespace.worker_of(queue).map(|_| *since)
 }
 
 /// Reads as many jobs as the queue has now, and acks none.
@@ -128,29 +137,18 @@ async fn borrow(
             break;
         }
         room = room.saturating_sub(taken.len());
-        let jobs = taken.into_iter().filter_map(|(_, job)| job).collect();
-        let entries = still_queued(coordinator, jobs).await?;
-        writer.queued = writer.queued.saturating_sub(entries.len() as u64);
+        let jobs = taken.into_iter().filter_map(|(_, job)| Some(job?.text().to_owned()));
+        let jobs: Vec<_> = jobs.collect();
+        let step = |after| Step::Borrowed { queue: tap.queue.clone(), jobs: jobs.clone(), after };
+        let entries: Vec<Entry> = coordinator.steps(step).try_concat().await?;
+        // A job that was queued since the works were read makes up for none that is missing.
+        let was_counted =
+            |entry: &&Entry| matches!(entry, Entry::Work(work) if work.since <= writer.newest);
+        writer.queued =
+            writer.queued.saturating_sub(entries.iter().filter(was_counted).count() as u64);
         writer.write(&entries)?;
     }
     Ok(())
-}
-
-/// A queue also holds copies of jobs that are finished or cancelled.
-async fn still_queued(coordinator: &Coordinator, jobs: Vec<Json>) -> Result<Vec<Entry>> {
-    let calls = jobs.iter().map(|job| Call::Inspect { job: Json::of(&outline(job)) });
-    let answers = coordinator.ask_all(calls.collect()).await?;
-    let entries = jobs.iter().zip(answers).filter_map(|(job, answer)| {
-        let state = answer.work_state().filter(|&state| state == State::Queued)?;
-        Some(Entry::Work(Work {
-            failures: answer.attempt.unwrap_or(1).saturating_sub(1),
-            crashes: answer.crashes.unwrap_or(0),
-            setbacks: answer.setbacks.unwrap_or_default(),
-            job: Some(Job::amend(job, &["ticket"], &[])),
-            ..Work::new(answer.key?, state, answer.since?)
-        }))
-    });
-    Ok(entries.collect())
 }
 
 impl<W: Write> Writer<W> {

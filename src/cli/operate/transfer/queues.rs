@@ -20,7 +20,7 @@ const BUFFERED_BYTES: u64 = 32 << 20;
 pub(super) struct Tap {
     /// How many of the messages that were ready at first are yet to be taken.
     pub expected: usize,
-    queue: String,
+    pub queue: String,
     name: String,
     channel: Channel,
     /// Only the last has room for more.
