@@ -24,10 +24,11 @@ const BATCH: usize = 1_000;
 const BATCHES_AT_ONCE: usize = 3;
 
 /// Each scenario's peer, and the least ratio to it and to the bare broker.
-const SCENARIOS: [(&str, &str, Option<f64>, Option<f64>); 6] = [
+const SCENARIOS: [(&str, &str, Option<f64>, Option<f64>); 7] = [
     ("done", "Redis", Some(1.0), Some(0.6)),
     ("duplicates", "Redis", Some(1.0), Some(0.6)),
     ("submit", "BullMQ", Some(5.0), None),
+    ("queued", "BullMQ", None, None),
     ("calls", "BullMQ", Some(1.5), None),
     // Its rates are one over the median time of a call.
     ("latency", "Redis", None, Some(1.0 / 1.25)),

@@ -28,6 +28,7 @@ async function drive(batch, atOnce, call) {
 const addBulk = () => drive(1000, 3, (jobs) => queue.addBulk(jobs));
 const scenarios = {
   submit: addBulk,
+  queued: addBulk,
   calls: () => drive(1, 64, ([{ name, data, opts }]) => queue.add(name, data, opts)),
   jobs: () => {
     const worker = new Worker("bench", async () => {}, { connection, concurrency: 100 });

@@ -20,8 +20,9 @@ use crate::{
 const BATCHES_IN_FLIGHT: usize = 64;
 const BATCH_JOBS: usize = 1_000;
 const BATCH_BYTES: usize = 4 << 20;
-/// A line with this many batches waiting is filling faster than its queue can take it.
-const CROWDED_BATCHES: usize = 4;
+/// A burst of this size waits here. Past it, producers are slowed to the pace of their queue.
+const BURST_JOBS: usize = 64_000;
+const BURST_BYTES: usize = 8 << 20;
 /// A line that has not moved for this long is stuck, and holding calls back would not help it.
 const STUCK_AFTER: Duration = Duration::from_secs(1);
 
@@ -65,14 +66,16 @@ impl Jobs {
         self.lines.is_empty()
     }
 
-    /// How many batches wait behind a queue that is merely slower than its producers.
+    /// How far past a burst any queue is that is merely slower than its producers.
     pub fn crowding(&self) -> usize {
         // With more queues than batches in flight, no one of them is the trouble.
         let lines = self.lines.values().take(BATCHES_IN_FLIGHT);
         let moving = lines.filter(|line| line.moved.elapsed() < STUCK_AFTER);
-        let batches =
-            moving.map(|line| (line.waiting.len() / BATCH_JOBS).max(line.bytes / BATCH_BYTES));
-        batches.max().unwrap_or(0).saturating_sub(CROWDED_BATCHES)
+        let excess = |line: &Line| {
+            let jobs = line.waiting.len().saturating_sub(BURST_JOBS);
+            (jobs / BATCH_JOBS).max(line.bytes.saturating_sub(BURST_BYTES) / (BATCH_BYTES / 4))
+        };
+        moving.map(excess).max().unwrap_or(0)
     }
 
     /// Sends what can be sent, and waits for what became of a batch. Safe to cancel.

@@ -42,8 +42,10 @@ enum Scenario {
     Done,
     /// `submit` for works that are all done, in batches of 1,000
     Duplicates,
-    /// `submit` for new works, in batches of 1,000, until all are in their queue
+    /// `submit` for a burst of new works, in batches of 1,000, until all are accepted
     Submit,
+    /// The same, until all are in their queue, which is the rate that can be kept up
+    Queued,
     /// `submit` for new works, one at a time from each of 64 tasks
     Calls,
     /// `done`, one call at a time

@@ -19,7 +19,7 @@ impl Scenario {
     pub(super) fn usual_count(self) -> usize {
         match self {
             Scenario::Done | Scenario::Duplicates => 500_000,
-            Scenario::Submit | Scenario::Jobs => 50_000,
+            Scenario::Submit | Scenario::Queued | Scenario::Jobs => 50_000,
             Scenario::Calls => 30_000,
             Scenario::Latency => 2_000,
         }
@@ -61,9 +61,10 @@ impl Scenario {
                 Shape::BATCHES.drive(count, done).await?;
                 Shape::BATCHES.drive(count, submit).await?
             }
-            Scenario::Submit | Scenario::Calls => {
-                let shape = if self == Scenario::Submit { Shape::BATCHES } else { Shape::TASKS };
-                let timing = shape.drive(count, submit).await?;
+            Scenario::Submit => Shape::BATCHES.drive(count, submit).await?,
+            Scenario::Calls => Shape::TASKS.drive(count, submit).await?,
+            Scenario::Queued => {
+                let timing = Shape::BATCHES.drive(count, submit).await?;
                 while scratch.queued().await? < count {
                     tokio::time::sleep(POLL).await;
                 }
@@ -77,7 +78,7 @@ impl Scenario {
     }
 
     async fn measure_bare(self, scratch: &Scratch, count: usize) -> Result<Figures> {
-        if matches!(self, Scenario::Submit | Scenario::Jobs) {
+        if matches!(self, Scenario::Submit | Scenario::Queued | Scenario::Jobs) {
             let pipe = Pipe::open(scratch).await?;
             let publishing = Shape::BATCHES.drive(count, |numbers| pipe.publish(numbers));
             let consuming = pipe.consume(if self == Scenario::Jobs { count } else { 0 });

@@ -1,0 +1,18 @@
+//! `warrener bench` as a command. Its figures are not judged here.
+
+use crate::support::{Warren, shared_node};
+
+#[test]
+fn every_scenario_gives_both_sides_figures_and_leaves_nothing_on_the_broker() {
+    let warren = Warren::new();
+    let lines = warren.run(&["bench", "--json", "--scale", "0.002"]).success().json();
+    let names: Vec<_> = lines.iter().map(|line| &line["scenario"]).collect();
+    assert_eq!(names, ["done", "duplicates", "submit", "queued", "calls", "latency", "jobs"]);
+    for side in lines.iter().flat_map(|line| [line, &line["bare"]]) {
+        assert!(side["per_second"].is_number() && side["p99_ms"].as_f64() > Some(0.0), "{side}");
+    }
+    for list in ["list_queues", "list_exchanges"] {
+        let names = shared_node().ctl(&[list, "name"]).unwrap();
+        assert!(!names.contains(&warren.namespace), "{names}");
+    }
+}
