@@ -6,10 +6,14 @@ use lapin::ErrorKind;
 /// No variant ever holds a URL, so none can show a password.
 #[derive(Clone, Debug, thiserror::Error)]
 pub(crate) enum Error {
-    #[error("cannot reach RabbitMQ at {nodes}: {cause}; check that it runs, and the AMQP URL")]
+    #[error(
+        "cannot reach RabbitMQ at {nodes}: {cause}; check that it runs, and the AMQP URL's scheme, host and port"
+    )]
     Unreachable { nodes: String, cause: String },
     /// The login, or the right to a resource.
-    #[error("RabbitMQ refused: {0}; check the user, its password and its permissions")]
+    #[error(
+        "RabbitMQ refused: {0}; check the user, its password, its permissions and the virtual host"
+    )]
     Refused(String),
     #[error("RabbitMQ says: {0}")]
     NotFound(String),
@@ -27,7 +31,7 @@ impl From<lapin::Error> for Error {
         let ErrorKind::ProtocolError(refusal) = error.kind() else {
             return Error::Lost(error.to_string());
         };
-        let text = refusal.get_message().to_string();
+        let text = refusal.get_message().as_str().trim_end_matches('.').to_owned();
         match refusal.kind() {
             AMQPErrorKind::Soft(AMQPSoftError::ACCESSREFUSED) => Error::Refused(text),
             AMQPErrorKind::Soft(AMQPSoftError::NOTFOUND) => Error::NotFound(text),

@@ -16,7 +16,9 @@ pub enum Error {
     #[error("{0}")]
     Denied(String),
     /// RabbitMQ is there, but no coordinator answers. The call may still take effect.
-    #[error("no coordinator is running in the namespace `{namespace}`; start `warrener serve`")]
+    #[error(
+        "no coordinator is running in the namespace `{namespace}`; start `warrener serve`, or check the namespace"
+    )]
     #[non_exhaustive]
     NoCoordinator {
         /// Where none answers.

@@ -58,6 +58,8 @@ pub(super) fn listen<Never>(config: &Config) -> (Hints, impl Future<Output = Nev
                     is_hearing.send_replace(false);
                     debug!("lost the broker's events: {error}");
                 }
+                // The coordinator's other connections are refused too, and say so.
+                Err(amqp::Error::Refused(why)) if why.contains("Login was refused") => {}
                 Err(error @ (amqp::Error::NotFound(_) | amqp::Error::Refused(_))) => {
                     if !std::mem::replace(&mut has_advised, true) {
                         advise(&error);

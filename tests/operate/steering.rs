@@ -38,7 +38,7 @@ fn lanes_are_limited_paused_and_resumed() {
     assert_eq!(warren.json("lanes a.test")[0].get("rate"), None);
     warren.says("resume b.test");
     warren.caller().await_state(&job("https://b.test/1"), "queued");
-    assert_has(&warren.fails(2, "pause https://b.test/"), "its host alone");
+    assert_has(&warren.fails(2, "pause https://b.test/"), "its host, with any port");
 }
 
 #[test]

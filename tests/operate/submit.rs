@@ -55,6 +55,13 @@ fn a_command_says_so_when_no_coordinator_runs() {
 }
 
 #[test]
+fn a_file_given_as_a_url_and_a_misspelt_event_do_not_pass_in_silence() {
+    let warren = Warren::serving();
+    assert_has(&warren.sh("submit Cargo.toml").stderr, "use --file");
+    assert_has(&warren.fails(2, "tail job.died"), "job.dead");
+}
+
+#[test]
 fn why_tells_each_state_and_its_advice_frees_the_work() {
     let warren = Warren::serving();
     let caller = warren.caller();

@@ -61,6 +61,11 @@ pub(super) struct Progress {
 impl Source {
     pub fn open(self, layout: Layout) -> Result<(Feed<Entry>, Progress)> {
         let Some(file) = self.file else {
+            if let Some(name) = self.urls.iter().find(|url| Path::new(url).is_file()) {
+                super::output::note(&format!(
+                    "{name} is taken as a name; for its lines, use --file"
+                ));
+            }
             let entry = |(url, line)| Entry { line, item: Ok(Item::Url(url)) };
             let mut entries = self.urls.into_iter().zip(1..).map(entry);
             let feed = Feed::spawn(move |send| entries.try_for_each(|entry| send(entry, 0)));

@@ -77,7 +77,9 @@ pub(crate) struct Resume {
 /// A limit on a URL would be accepted, and would limit nothing.
 fn lane(text: &str) -> Result<String, String> {
     match text.starts_with("http://") || text.starts_with("https://") {
-        true => Err("a URL's lane is its host alone, as in example.org".into()),
+        true => {
+            Err("a URL's lane is its host, with any port: example.org or example.org:8080".into())
+        }
         false => Ok(text.into()),
     }
 }

@@ -22,8 +22,26 @@ Examples:
 pub(crate) struct Args {
     /// Only these: caller.died, job.dead, lane.paused, lane.reopened, flow.finished,
     /// leader.elected. * stands for one word
-    #[arg(default_value = "#", hide_default_value = true, value_name = "EVENT")]
+    #[arg(default_value = "#", hide_default_value = true, value_name = "EVENT", value_parser = topic)]
     topics: Vec<String>,
+}
+
+/// A misspelt event would be waited for in silence.
+fn topic(text: &str) -> Result<String, String> {
+    let events = [
+        "caller.died",
+        "job.dead",
+        "lane.paused",
+        "lane.reopened",
+        "flow.finished",
+        "leader.elected",
+    ];
+    let pattern = wildmatch::WildMatch::new(&text.replace('#', "*"));
+    if events.iter().any(|event| pattern.matches(event)) {
+        Ok(text.into())
+    } else {
+        Err(format!("it matches no event; use one of {}", events.join(", ")))
+    }
 }
 
 struct Subscription {
