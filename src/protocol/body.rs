@@ -51,6 +51,14 @@ impl<'a> Body<'a> {
         Refusal::too_large("a message holds at most 4 MiB; send smaller batches")
     }
 
+    /// The most that echoing each call's `call_id` can take.
+    pub fn call_id_bytes(&self) -> Vec<usize> {
+        let bytes = |Fields(fields): &Fields<'_>| {
+            fields.iter().find(|(name, _)| name.0 == "call_id").map(|(_, id)| id.get().len())
+        };
+        self.calls.iter().map(|call| call.as_ref().and_then(bytes).unwrap_or(0)).collect()
+    }
+
     /// Each call with its `call_id`.
     pub fn calls(self) -> impl Iterator<Item = (Option<String>, Result<Call, Refusal>)> {
         self.calls.into_iter().map(|call| match call {

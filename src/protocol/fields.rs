@@ -4,6 +4,7 @@ use std::{borrow::Cow, fmt};
 
 use serde::{Deserialize, Deserializer, Serialize, de};
 use serde_json::value::RawValue;
+use smallvec::SmallVec;
 
 use super::{Json, Refusal, Span, clip};
 
@@ -11,7 +12,7 @@ use super::{Json, Refusal, Span, clip};
 const MAX_FIELDS: usize = 32;
 
 /// The fields of an object that have not been taken yet, in the order written.
-pub(super) struct Fields<'a>(pub Vec<(Text<'a>, &'a RawValue)>);
+pub(super) struct Fields<'a>(pub SmallVec<[(Text<'a>, &'a RawValue); 4]>);
 
 /// A string that is borrowed unless it has escapes.
 #[derive(Deserialize)]
@@ -78,7 +79,7 @@ pub(super) fn explain(error: &serde_json::Error) -> String {
 
 impl<'de> Deserialize<'de> for Fields<'de> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_map(Fields(Vec::new()))
+        deserializer.deserialize_map(Fields(SmallVec::new()))
     }
 }
 

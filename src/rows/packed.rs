@@ -1,22 +1,36 @@
-//! A finished work in 15 bytes. Nearly every row of a large crawl is one.
+//! A finished or a queued work in 15 bytes. Nearly every row of a large crawl is one of those.
+//!
+//! This is only how a row is kept in memory, never how it is stored. Each `new` gives `None` for a
+//! work that would not come back exactly as it is.
 
-use super::{Past, Retired, Retirer, Stage, Work};
+use std::{collections::HashMap, sync::Arc};
+
+use super::{Past, Retired, Retirer, Route, Stage, Work};
 use crate::protocol::{Span, Time};
 
-/// Only how a row is kept in memory, never how it is stored.
 #[derive(Clone, Copy)]
-pub(super) struct Packed([u8; 15]);
+pub(super) struct Finished([u8; 15]);
 
-/// The width in bits of: whether it is done, its retirer, `since`, its token's age, and
-/// `fresh_for` in seconds.
-const WIDTHS: [u32; 5] = [1, 2, 43, 43, 31];
+#[derive(Clone, Copy)]
+pub(super) struct Queued([u8; 15]);
+
+/// A backlog is millions of works with the same few routes, so those are numbered.
+#[derive(Clone, Default)]
+pub(super) struct Routes {
+    all: Vec<Arc<Route>>,
+    numbers: HashMap<Arc<Route>, u64>,
+}
+
+/// The width in bits of: `since`, its token's age, `fresh_for` in seconds, and how it ended.
+const FINISHED_WIDTHS: [u32; 4] = [43, 43, 31, 3];
+/// The same, with its route last.
+const QUEUED_WIDTHS: [u32; 4] = [43, 34, 31, 12];
 const RETIRERS: [Retirer; 3] = [Retirer::DoneWithToken, Retirer::DoneWithoutToken, Retirer::Other];
 /// A token given in the same millisecond as `since` is a little ahead of it.
 const LEAD_MICROS: u64 = 1_000_000;
 
-impl Packed {
-    /// `None` for a work that would not come back exactly as it is.
-    pub fn new(work: &Work) -> Option<Packed> {
+impl Finished {
+    pub fn new(work: &Work) -> Option<Finished> {
         let done = match work.stage {
             Stage::Gone => 0,
             Stage::Done(None) => 1,
@@ -29,40 +43,74 @@ impl Packed {
                 RETIRERS.into_iter().position(usual)? as u64 + 1
             }
         };
-        let age = match work.token {
-            0 => 0,
-            token => horizon(work.since).checked_sub(token).filter(|&age| age > 0)?,
-        };
-        let seconds = work.fresh_for.0.is_multiple_of(1_000).then_some(work.fresh_for.0 / 1_000)?;
-        let mut bits = 0_u128;
-        for (field, width) in
-            [done, retirer, work.since.0, age, seconds].into_iter().zip(WIDTHS).rev()
-        {
-            bits = (field >> width == 0).then_some(bits << width | u128::from(field))?;
-        }
-        bits.to_le_bytes().first_chunk().copied().map(Packed)
+        pack(work, retirer << 1 | done, FINISHED_WIDTHS).map(Finished)
     }
 
     pub fn unpack(self) -> Work {
-        let mut bytes = [0; 16];
-        bytes[..15].copy_from_slice(&self.0);
-        let mut bits = u128::from_le_bytes(bytes);
-        let [done, retirer, since, age, seconds] = WIDTHS.map(|width| {
-            let field = bits as u64 & ((1 << width) - 1);
-            bits >>= width;
-            field
-        });
-        let since = Time(since);
-        let token = if age == 0 { 0 } else { horizon(since) - age };
-        let by = retirer.checked_sub(1).map(|at| RETIRERS[at as usize]);
+        let (work, ending) = unpack(self.0, FINISHED_WIDTHS);
+        let by = (ending >> 1).checked_sub(1).map(|at| RETIRERS[at as usize]);
         Work {
-            stage: if done == 1 { Stage::Done(None) } else { Stage::Gone },
-            since,
-            token,
-            fresh_for: Span::seconds(seconds),
-            past: by.map(|by| Box::new(retired_past(token, since, by))),
+            stage: if ending & 1 == 1 { Stage::Done(None) } else { Stage::Gone },
+            past: by.map(|by| Box::new(retired_past(work.token, work.since, by))),
+            ..work
         }
     }
+}
+
+impl Queued {
+    pub fn new(work: &Work, routes: &mut Routes) -> Option<Queued> {
+        match (&work.stage, &work.past) {
+            (Stage::Published(route), None) if route.lane.is_empty() => {
+                pack(work, routes.number(route)?, QUEUED_WIDTHS).map(Queued)
+            }
+            _ => None,
+        }
+    }
+
+    pub fn unpack(self, routes: &Routes) -> Work {
+        let (work, route) = unpack(self.0, QUEUED_WIDTHS);
+        Work { stage: Stage::Published(routes.all[route as usize].clone()), ..work }
+    }
+}
+
+impl Routes {
+    fn number(&mut self, route: &Arc<Route>) -> Option<u64> {
+        let next = self.all.len() as u64;
+        self.numbers.get(route).copied().or_else(|| {
+            (next >> QUEUED_WIDTHS[3] == 0).then(|| {
+                self.all.push(route.clone());
+                self.numbers.insert(route.clone(), next);
+                next
+            })
+        })
+    }
+}
+
+fn pack(work: &Work, extra: u64, widths: [u32; 4]) -> Option<[u8; 15]> {
+    let age = match work.token {
+        0 => 0,
+        token => horizon(work.since).checked_sub(token).filter(|&age| age > 0)?,
+    };
+    let seconds = work.fresh_for.0.is_multiple_of(1_000).then_some(work.fresh_for.0 / 1_000)?;
+    let mut bits = 0_u128;
+    for (field, width) in [work.since.0, age, seconds, extra].into_iter().zip(widths).rev() {
+        bits = (field >> width == 0).then_some(bits << width | u128::from(field))?;
+    }
+    bits.to_le_bytes().first_chunk().copied()
+}
+
+fn unpack(packed: [u8; 15], widths: [u32; 4]) -> (Work, u64) {
+    let mut bytes = [0; 16];
+    bytes[..15].copy_from_slice(&packed);
+    let mut bits = u128::from_le_bytes(bytes);
+    let [since, age, seconds, extra] = widths.map(|width| {
+        let field = bits as u64 & ((1 << width) - 1);
+        bits >>= width;
+        field
+    });
+    let since = Time(since);
+    let token = if age == 0 { 0 } else { horizon(since) - age };
+    (Work { since, token, fresh_for: Span::seconds(seconds), ..Work::default() }, extra)
 }
 
 fn horizon(since: Time) -> u64 {

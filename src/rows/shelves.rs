@@ -5,7 +5,10 @@
 
 use std::borrow::Cow;
 
-use super::{Work, packed::Packed};
+use super::{
+    Work,
+    packed::{Finished, Queued, Routes},
+};
 use crate::protocol::Key;
 
 const AISLES: usize = 256;
@@ -17,11 +20,15 @@ pub(crate) struct Shelf(u16);
 
 /// Aisles are built when first used, so that a small table is cheap.
 #[derive(Clone)]
-pub(super) struct Shelves(Vec<Vec<Vec<(Key, Slot)>>>);
+pub(super) struct Shelves {
+    aisles: Vec<Vec<Vec<(Key, Slot)>>>,
+    routes: Routes,
+}
 
 #[derive(Clone)]
 enum Slot {
-    Packed(Packed),
+    Finished(Finished),
+    Queued(Queued),
     Boxed(Box<Work>),
 }
 
@@ -44,59 +51,63 @@ impl Shelf {
 }
 
 impl Slot {
-    fn new(work: &Work) -> Slot {
-        Packed::new(work).map_or_else(|| Slot::Boxed(Box::new(work.clone())), Slot::Packed)
+    fn new(work: &Work, routes: &mut Routes) -> Slot {
+        let packed = Finished::new(work).map(Slot::Finished);
+        let packed = packed.or_else(|| Queued::new(work, routes).map(Slot::Queued));
+        packed.unwrap_or_else(|| Slot::Boxed(Box::new(work.clone())))
     }
 
-    fn work(&self) -> Cow<'_, Work> {
+    fn work(&self, routes: &Routes) -> Cow<'_, Work> {
         match self {
-            Slot::Packed(packed) => Cow::Owned(packed.unpack()),
+            Slot::Finished(packed) => Cow::Owned(packed.unpack()),
+            Slot::Queued(packed) => Cow::Owned(packed.unpack(routes)),
             Slot::Boxed(work) => Cow::Borrowed(work),
         }
     }
 
-    fn into_work(self) -> Work {
+    fn into_work(self, routes: &Routes) -> Work {
         match self {
-            Slot::Packed(packed) => packed.unpack(),
             Slot::Boxed(work) => *work,
+            packed => packed.work(routes).into_owned(),
         }
     }
 }
 
 impl Default for Shelves {
     fn default() -> Shelves {
-        Shelves(vec![Vec::new(); AISLES])
+        Shelves { aisles: vec![Vec::new(); AISLES], routes: Routes::default() }
     }
 }
 
 impl Shelves {
     pub fn get(&self, key: &Key) -> Option<Cow<'_, Work>> {
         let entries = self.entries(Shelf::of(key));
-        find(entries, key).ok().map(|at| entries[at].1.work())
+        find(entries, key).ok().map(|at| entries[at].1.work(&self.routes))
     }
 
     /// Returns the work that was there.
     pub fn put(&mut self, key: Key, work: Option<&Work>) -> Option<Work> {
         let (aisle, shelf) = Shelf::of(&key).place();
-        self.0[aisle].resize_with(SHELVES_PER_AISLE, Vec::new);
-        let entries = &mut self.0[aisle][shelf];
+        self.aisles[aisle].resize_with(SHELVES_PER_AISLE, Vec::new);
+        let entries = &mut self.aisles[aisle][shelf];
         match (find(entries, &key), work) {
-            (Ok(at), Some(work)) => {
-                Some(std::mem::replace(&mut entries[at].1, Slot::new(work)).into_work())
-            }
+            (Ok(at), Some(work)) => Some(
+                std::mem::replace(&mut entries[at].1, Slot::new(work, &mut self.routes))
+                    .into_work(&self.routes),
+            ),
             (Ok(at), None) => {
                 let (_, slot) = entries.remove(at);
                 if entries.len() <= entries.capacity() / 2 {
                     entries.shrink_to_fit();
                 }
-                Some(slot.into_work())
+                Some(slot.into_work(&self.routes))
             }
             (Err(at), Some(work)) => {
                 if entries.len() == entries.capacity() {
                     // Doubling would leave a quarter of all memory unused.
                     entries.reserve_exact(2 + entries.len() / 16);
                 }
-                entries.insert(at, (key, Slot::new(work)));
+                entries.insert(at, (key, Slot::new(work, &mut self.routes)));
                 None
             }
             (Err(_), None) => None,
@@ -104,22 +115,22 @@ impl Shelves {
     }
 
     pub fn on(&self, shelf: Shelf) -> impl Iterator<Item = (Key, Cow<'_, Work>)> {
-        self.entries(shelf).iter().map(|(key, slot)| (*key, slot.work()))
+        self.entries(shelf).iter().map(|(key, slot)| (*key, slot.work(&self.routes)))
     }
 
     /// In order of key.
     pub fn after(&self, after: Option<Key>) -> impl Iterator<Item = (Key, Cow<'_, Work>)> {
         let (aisle, shelf) = after.as_ref().map_or((0, 0), |key| Shelf::of(key).place());
-        let first = self.0[aisle].iter().skip(shelf);
-        let entries = first.chain(self.0[aisle + 1..].iter().flatten()).flatten();
+        let first = self.aisles[aisle].iter().skip(shelf);
+        let entries = first.chain(self.aisles[aisle + 1..].iter().flatten()).flatten();
         entries
             .skip_while(move |(key, _)| Some(*key) <= after)
-            .map(|(key, slot)| (*key, slot.work()))
+            .map(|(key, slot)| (*key, slot.work(&self.routes)))
     }
 
     fn entries(&self, shelf: Shelf) -> &[(Key, Slot)] {
         let (aisle, shelf) = shelf.place();
-        self.0[aisle].get(shelf).map_or(&[], Vec::as_slice)
+        self.aisles[aisle].get(shelf).map_or(&[], Vec::as_slice)
     }
 }
 
@@ -142,15 +153,22 @@ mod tests {
     use super::*;
     use crate::{
         protocol::{Span, Time},
-        rows::{Retired, Retirer, Stage},
+        rows::{Retired, Retirer, Route, Stage},
     };
 
     /// Around the edges of what can be packed.
     fn any_work(rng: &mut fastrand::Rng) -> Work {
         let since = Time(rng.choice([0, 1_800_000_000_000, 1 << 43, u64::MAX]).unwrap());
         let near = since.micros().wrapping_add(rng.choice([0, 999_999, 1_000_000]).unwrap());
+        let route = Route {
+            queue: rng.u8(..3).to_string().into(),
+            lane: rng.choice(["", "l"]).unwrap().into(),
+        };
+        let published = Stage::Published(route.into());
         let mut work = Work {
-            stage: rng.choice([Stage::Gone, Stage::Done(None), Stage::Enqueued]).unwrap(),
+            stage: rng
+                .choice([Stage::Gone, Stage::Done(None), Stage::Enqueued, published])
+                .unwrap(),
             since,
             token: rng.choice([0, 1, near]).unwrap(),
             fresh_for: Span(rng.choice([0, 1_500, 86_400_000, Span::MAX.0]).unwrap()),
@@ -192,6 +210,6 @@ mod tests {
         let until = since + Retired::KNOWN_FOR;
         work.past_mut().retired =
             Some(Retired { through: token, until, by: Retirer::DoneWithToken });
-        assert_eq!(Packed::new(&work).map(Packed::unpack), Some(work));
+        assert_eq!(Finished::new(&work).map(Finished::unpack), Some(work));
     }
 }

@@ -1,21 +1,14 @@
 //! All the tables, and the one way to change them.
 
-use std::{
-    borrow::Cow,
-    collections::{BTreeMap, HashSet},
-    ops::Bound,
-    sync::Arc,
-};
+use std::{borrow::Cow, collections::BTreeMap, ops::Bound};
 
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Flow, FlowNo, Lane, Member, MemberId, Name, Route, Schedule, Shelf, Stage, Waiter, WaiterId,
-    Work, shelves::Shelves,
+    Flow, FlowNo, Lane, Member, MemberId, Name, Schedule, Shelf, Waiter, WaiterId, Work,
+    shelves::Shelves,
 };
 use crate::protocol::{Json, Key, Token};
-
-const MAX_SHARED_ROUTES: usize = 1_024;
 
 /// Declares each table beside the works once, for the store, its changes and its sweep.
 macro_rules! tables {
@@ -29,7 +22,6 @@ macro_rules! tables {
             /// The greatest token given so far.
             pub last_token: Token,
             bytes: u64,
-            routes: HashSet<Arc<Route>>,
         }
 
         /// A row as it now is, or `None` if it is deleted.
@@ -122,25 +114,10 @@ impl Store {
 
     /// As [`apply`](Store::apply), but it returns the work that was there.
     pub fn put_work(&mut self, key: Key, work: Option<&Work>) -> Option<Work> {
-        let shared = work.and_then(|work| self.with_shared_route(work));
-        let old = self.works.put(key, shared.as_ref().or(work));
+        let old = self.works.put(key, work);
         self.bytes += weight(&key, work);
         self.bytes -= weight(&key, old.as_ref());
         old
-    }
-
-    /// A backlog is millions of works with the same route, which need not each have a copy.
-    fn with_shared_route(&mut self, work: &Work) -> Option<Work> {
-        let Stage::Published(route) = &work.stage else {
-            return None;
-        };
-        if route.lane.is_empty() && !self.routes.contains(route) {
-            if self.routes.len() == MAX_SHARED_ROUTES {
-                self.routes.clear();
-            }
-            self.routes.insert(route.clone());
-        }
-        Some(Work { stage: Stage::Published(self.routes.get(route)?.clone()), ..work.clone() })
     }
 }
 

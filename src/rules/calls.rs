@@ -9,6 +9,8 @@ use crate::{
 /// A call's answer, or `None` if it waits.
 pub(super) type Outcome = Result<Option<Answer>, Refusal>;
 
+/// Of an answer with a key and a state.
+const USUAL_ANSWER_BYTES: usize = 160;
 /// The longest `waiting`, less its `call_id`.
 const WAITING_BYTES: usize = r#"{"status":"waiting","call_id":""},"#.len();
 
@@ -24,17 +26,14 @@ impl Rules {
             Err(refusal) => return self.answer(&asker, refusal.into()),
         };
         let is_batch = body.is_batch;
-        let calls: Vec<_> = body.calls().collect();
-        let declares = calls.iter().filter_map(|(_, call)| match call {
-            Ok(Call::Declare { worker }) if check_worker(worker).is_ok() => Some(worker.clone()),
-            _ => None,
-        });
-        let declares: Vec<_> = declares.collect();
         // The array goes out before any lone answer that its own calls cause.
         let place = self.output.effects.len();
-        let mut batch = Batch::new(calls.iter().map(|(call_id, _)| call_id.as_deref()));
-        let mut lone = None;
-        for ((call_id, call), index) in calls.into_iter().zip(0..) {
+        let mut batch = Batch::new(body.call_id_bytes());
+        let (mut lone, mut declares) = (None, Vec::new());
+        for ((call_id, call), index) in body.calls().zip(0..) {
+            if let Ok(Call::Declare { worker }) = &call {
+                declares.extend(check_worker(worker).is_ok().then(|| worker.clone()));
+            }
             asker.call_id = call_id.as_deref().map(Name::from);
             asker.index = is_batch.then_some(index);
             let job = call.as_ref().ok().and_then(Call::job).cloned();
@@ -163,17 +162,20 @@ struct Batch {
     bytes: Vec<u8>,
     /// Room kept for a `waiting` in place of each answer still to come.
     reserved: usize,
+    call_id_bytes: std::vec::IntoIter<usize>,
 }
 
 impl Batch {
-    fn new<'a>(call_ids: impl Iterator<Item = Option<&'a str>>) -> Batch {
-        Batch { bytes: vec![b'['], reserved: call_ids.map(waiting_bytes).sum() }
+    fn new(call_id_bytes: Vec<usize>) -> Batch {
+        let mut bytes = Vec::with_capacity(call_id_bytes.len() * USUAL_ANSWER_BYTES);
+        bytes.push(b'[');
+        let reserved = call_id_bytes.iter().map(|id| WAITING_BYTES + id).sum();
+        Batch { bytes, reserved, call_id_bytes: call_id_bytes.into_iter() }
     }
 
     /// Gives the answer back if it does not fit.
-    fn push(&mut self, answer: Option<Answer>, call_id: Option<String>) -> Option<Answer> {
-        self.reserved -= waiting_bytes(call_id.as_deref());
-        let mut answer = answer;
+    fn push(&mut self, mut answer: Option<Answer>, call_id: Option<String>) -> Option<Answer> {
+        self.reserved -= WAITING_BYTES + self.call_id_bytes.next().unwrap_or(0);
         let before = self.bytes.len();
         let room = limits::BODY_BYTES.saturating_sub(self.reserved);
         if let Some(answer) = &mut answer
@@ -201,9 +203,4 @@ impl Batch {
         self.bytes.push(b']');
         Said::Batch(self.bytes)
     }
-}
-
-fn waiting_bytes(call_id: Option<&str>) -> usize {
-    let escaped = |byte: u8| if byte < b' ' || byte == b'"' || byte == b'\\' { 6 } else { 1 };
-    WAITING_BYTES + call_id.unwrap_or_default().bytes().map(escaped).sum::<usize>()
 }

@@ -29,18 +29,26 @@ pub(super) enum Timer {
 pub(super) struct Timers {
     by_time: BTreeSet<(Time, Timer)>,
     by_timer: HashMap<Timer, Time>,
-    /// Every write of a work looks at its shelf's timer, which must not cost a hash.
+    /// Shelves are apart, because there are many, and every write of a work looks at one.
+    shelves_by_time: BTreeSet<(Time, Shelf)>,
     by_shelf: Vec<Time>,
 }
 
 impl Timers {
     /// [`Time::NEVER`] clears it.
     pub fn set(&mut self, timer: Timer, at: Time) {
-        let old = self.replace(&timer, at);
-        if old != Time::NEVER {
+        let is_set = at != Time::NEVER;
+        if let Timer::Shelf(shelf) = timer {
+            self.by_shelf.resize(Shelf::COUNT, Time::NEVER);
+            let old = std::mem::replace(&mut self.by_shelf[shelf.number()], at);
+            self.shelves_by_time.remove(&(old, shelf));
+            return self.shelves_by_time.extend(is_set.then_some((at, shelf)));
+        }
+        if let Some(old) = self.by_timer.remove(&timer) {
             self.by_time.remove(&(old, timer.clone()));
         }
-        if at != Time::NEVER {
+        if is_set {
+            self.by_timer.insert(timer.clone(), at);
             self.by_time.insert((at, timer));
         }
     }
@@ -56,26 +64,18 @@ impl Timers {
         }
     }
 
-    fn replace(&mut self, timer: &Timer, at: Time) -> Time {
-        let old = match timer {
-            Timer::Shelf(shelf) => {
-                self.by_shelf.resize(Shelf::COUNT, Time::NEVER);
-                Some(std::mem::replace(&mut self.by_shelf[shelf.number()], at))
-            }
-            _ if at == Time::NEVER => self.by_timer.remove(timer),
-            _ => self.by_timer.insert(timer.clone(), at),
-        };
-        old.unwrap_or(Time::NEVER)
-    }
-
     pub fn next(&self) -> Option<Time> {
-        self.by_time.first().map(|(at, _)| *at)
+        self.first().map(|(at, _)| at)
     }
 
     pub fn pop_due(&mut self, now: Time) -> Option<Timer> {
-        self.next().filter(|at| *at <= now)?;
-        let (_, timer) = self.by_time.pop_first()?;
-        self.replace(&timer, Time::NEVER);
+        let (_, timer) = self.first().filter(|(at, _)| *at <= now)?;
+        self.set(timer.clone(), Time::NEVER);
         Some(timer)
+    }
+
+    fn first(&self) -> Option<(Time, Timer)> {
+        let shelf = self.shelves_by_time.first().map(|&(at, shelf)| (at, Timer::Shelf(shelf)));
+        shelf.into_iter().chain(self.by_time.first().cloned()).min()
     }
 }
