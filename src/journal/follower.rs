@@ -46,6 +46,8 @@ pub(crate) struct Follower {
     known_jumps: Vec<u64>,
     /// Origins that did not lead to the whole state.
     refuted: Vec<Origin>,
+    /// The stream's first offset, when a search of all of it last found no sweep.
+    bare_from: Option<u64>,
 }
 
 enum Phase {
@@ -89,6 +91,7 @@ impl Follower {
             foreign: None,
             known_jumps: Vec::new(),
             refuted: Vec::new(),
+            bare_from: None,
         }
     }
 
@@ -167,7 +170,13 @@ impl Follower {
             (None, Start::Last) if first > 0 && !search.has_seen_a_leader => {
                 self.search_from(Start::At(first.saturating_sub(LOOK_BACK)))
             }
-            (None, Start::First) if first > 0 => return Err(Damage::Trimmed { first }),
+            (None, Start::First) if first > 0 => {
+                // A sound trim may have come after the mark, with the sweep that allowed it.
+                if self.bare_from.replace(first) == Some(first) {
+                    return Err(Damage::Trimmed { first });
+                }
+                self.search_from(Start::First)
+            }
             (None, _) => self.replay_from(Origin::Genesis),
         })
     }

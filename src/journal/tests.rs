@@ -201,6 +201,38 @@ fn a_follower_that_a_trim_overtakes_does_not_go_on() {
     assert_eq!(follower.read(50, &Stream::churn(60).messages[50]), Ok(News::Astray));
 }
 
+#[test]
+fn a_sound_trim_that_comes_after_a_readers_mark_is_not_taken_for_damage() {
+    let (mut stream, mut follower) = (Stream::churn(200), Follower::new(0));
+    let read_from = |first: usize, stream: &Stream, follower: &mut Follower| {
+        let mut news =
+            (first..stream.messages.len()).map(|at| follower.read(at as u64, &stream.messages[at]));
+        news.find(|news| *news != Ok(News::Nothing)).unwrap()
+    };
+    stream.append(follower.mark().unwrap());
+    let Ok(News::Seek(Start::At(anchor))) =
+        read_from(stream.messages.len() - 2, &stream, &mut follower)
+    else {
+        panic!("it found no sweep");
+    };
+    assert_eq!(
+        read_from(anchor as usize + 1, &stream, &mut follower),
+        Ok(News::Seek(Start::First))
+    );
+
+    // Its new mark lands within a sweep, and all before that sweep is then trimmed.
+    let sweeps = stream.anchors.len() + 1;
+    while stream.anchors.len() < sweeps || !stream.writer.is_sweeping() {
+        stream.commit(&[row(1, 5)]);
+    }
+    stream.append(follower.mark().unwrap());
+    while stream.anchors.len() == sweeps {
+        stream.commit(&[row(1, 5)]);
+    }
+    let first = stream.anchors[sweeps].offset as usize;
+    assert_eq!(read_from(first, &stream, &mut follower), Ok(News::Seek(Start::First)));
+}
+
 /// Some rows to write, and how many of the turn's records land before its leader is replaced.
 fn any_turn() -> impl Strategy<Value = (Vec<Change>, Option<usize>)> {
     let row = (0..30_u8, prop_oneof![Just(0), 1..900_usize]).prop_map(|(id, bytes)| row(id, bytes));
