@@ -10,7 +10,7 @@ use amq_protocol::{
     protocol::{AMQPClass, connection::AMQPMethod},
     tcp::AMQPUriTcpExt,
     types::FieldTable,
-    uri::AMQPUri,
+    uri::{AMQPScheme, AMQPUri},
 };
 use lapin::{ExchangeKind, options::*};
 use tokio::{task::spawn_blocking, time::timeout};
@@ -25,6 +25,10 @@ impl Broker {
     pub fn login(&self) -> Option<(&str, &str)> {
         let login = &self.nodes.first()?.authority.userinfo;
         Some((&login.username, &login.password))
+    }
+
+    pub fn uses_tls(&self) -> bool {
+        self.nodes.iter().any(|node| node.scheme == AMQPScheme::AMQPS)
     }
 
     pub fn authority(&self) -> Option<&str> {

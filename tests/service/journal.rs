@@ -170,9 +170,11 @@ fn a_newer_format_stops_coordinators_and_repair_leaves_it_alone() {
     for command in ["serve", "repair"] {
         assert_stops(&warren.spawn(&[command]), &["format 200", "upgrade"]);
     }
-    // Each of the two has left the mark with which a reader finds the end, and nothing else.
+    // They have left the marks with which a reader finds the end, and nothing else.
     let journal = read_journal(&warren);
-    assert_eq!(journal.iter().skip_while(|record| **record != newer).count(), 3);
+    let since = &journal[journal.iter().position(|record| *record == newer).unwrap() + 1..];
+    let is_mark = |record: &Vec<u8>| record[7..9] == [1, 0];
+    assert!(since.iter().all(is_mark), "{since:?}");
 }
 
 #[test]

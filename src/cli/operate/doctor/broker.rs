@@ -30,11 +30,15 @@ pub(super) async fn connections(patient: &Patient) -> (Option<Broker>, Vec<Findi
                 format!("{node} refuses {user}: {cause}"),
                 "check the password, and that the vhost exists and the user has permissions in it",
             ),
-            Err(Error::Unreachable { cause, .. }) if is_about_tls(&cause) => Finding::problem(
-                format!("TLS with {node} fails: {cause}"),
-                "give its authority with --tls-ca, use the host name on its certificate, \
+            Err(Error::Unreachable { cause, .. })
+                if is_about_tls(&cause) || node.uses_tls() && is_a_hang_up(&cause) =>
+            {
+                Finding::problem(
+                    format!("TLS with {node} fails: {cause}"),
+                    "give its authority with --tls-ca, use the host name on its certificate, \
                  and check --tls-cert",
-            ),
+                )
+            }
             Err(Error::Unreachable { cause, .. }) => Finding::problem(
                 format!("{node} cannot be reached: {cause}"),
                 "start RabbitMQ, or set --amqp-url",
@@ -43,6 +47,14 @@ pub(super) async fn connections(patient: &Patient) -> (Option<Broker>, Vec<Findi
         });
     }
     (reached, findings)
+}
+
+/// A broker that refuses a client's certificate can hang up before its reason is read.
+fn is_a_hang_up(cause: &str) -> bool {
+    let cause = cause.to_lowercase();
+    ["reset", "broken pipe", "abort", "closed", "eof", "end of file", "not connected"]
+        .iter()
+        .any(|word| cause.contains(word))
 }
 
 fn is_about_tls(cause: &str) -> bool {
