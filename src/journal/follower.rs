@@ -175,6 +175,8 @@ impl Follower {
                 if self.bare_from.replace(first) == Some(first) {
                     return Err(Damage::Trimmed { first });
                 }
+                // That may be one whose end a power cut took, and which a successor has finished.
+                self.refuted.clear();
                 self.search_from(Start::First)
             }
             (None, _) => self.replay_from(Origin::Genesis),
