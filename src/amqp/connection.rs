@@ -19,7 +19,8 @@ use super::{
 };
 use crate::protocol::limits;
 
-const DIAL_FOR: Duration = Duration::from_secs(5);
+/// A broker on a loaded machine can take several seconds.
+const DIAL_FOR: Duration = Duration::from_secs(10);
 const CLOSE_FOR: Duration = Duration::from_secs(1);
 
 /// The runtime of all connections. Heartbeats run here, so that a handler which blocks the
