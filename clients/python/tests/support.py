@@ -35,9 +35,9 @@ async def reaches(client, job, **wanted):
 
     async def matches():
         answer = await client.inspect(job)
-        return all(getattr(answer, name) == value for name, value in wanted.items()) and answer
+        return all(getattr(answer, name) == value for name, value in wanted.items()) and [answer]
 
-    return await eventually(matches)
+    return (await eventually(matches))[0]
 
 
 class Warren:

@@ -9,7 +9,20 @@ import pytest
 
 from campaign.rabbit import free_port
 from support import eventually, reaches
-from warrener import Client, Error, Flow, Job, NoCoordinator, Outcome, Raw, Refused, Unreachable
+from warrener import (
+    Busy,
+    Client,
+    Closed,
+    Denied,
+    Error,
+    Flow,
+    Job,
+    NoCoordinator,
+    Outcome,
+    Raw,
+    Refused,
+    Unreachable,
+)
 
 
 async def test_of_many_concurrent_submits_one_is_accepted(client):
@@ -24,8 +37,69 @@ async def test_submit_all_keeps_order_and_a_bad_job_spoils_no_other(client):
     with pytest.raises(Refused, match="`url` is empty") as refusal:
         await client.submit_all([Job(""), *jobs[1:]])
     assert refusal.value.code == "bad_request"
+    first, *others = refusal.value.answers
+    assert first.code == "bad_request"
+    assert [answer.status for answer in others] == ["accepted"] * 1_199
     statuses = [answer.status for answer in await client.submit_all(jobs)]
     assert statuses == ["accepted"] + ["duplicate"] * 1_199
+
+
+async def test_a_submit_that_a_rivals_claim_outlasts_is_busy(client):
+    with await client.request(Job("claimed")):
+        with pytest.raises(Busy, match="submit it again"):
+            await client.submit(Job("claimed"), wait=0)
+        await client.submit(Job("old"))
+        with pytest.raises(Busy, match="index 1") as raised:
+            await client.submit_all([Job("old"), Job("claimed"), Job(""), Job("new")], wait=0.1)
+    old, claimed, bad, new = raised.value.answers
+    assert (old.status, new.status) == ("duplicate", "accepted")
+    assert (type(claimed), type(bad)) == (Busy, Refused)
+    assert (await client.submit(Job("claimed"))).status == "accepted"
+
+
+async def test_only_a_granted_claim_is_true_and_an_answer_is_neither(client):
+    with await client.request(Job("a")) as claim:
+        assert claim
+        assert claim.until > datetime.now(UTC)
+        assert claim.fresh_until is None
+        assert not await client.request(Job("a"), wait=0)
+        await claim.queued()
+    await client.done(Job("a"))
+    duplicate = await client.request(Job("a"))
+    assert not duplicate
+    assert duplicate.fresh_until == (await client.inspect(Job("a"))).fresh_until > claim.until
+    with pytest.raises(TypeError, match=r"\.status"):
+        bool(await client.submit(Job("a")))
+
+
+async def test_ping_tells_one_leader_from_the_next(warren, client):
+    first = await client.ping()
+    warren.coordinator.end()
+    await warren.serve()
+    second = await client.ping()
+    assert second.version == first.version
+    assert second.epoch > first.epoch
+
+
+async def test_closing_fails_the_calls_that_wait(client):
+    await client.submit(Job("a"))
+    waiting = client.result(Job("a"))
+    await client.close()
+    with pytest.raises(Closed):
+        await waiting
+
+
+async def test_a_refused_login_is_denied(node):
+    with pytest.raises(Denied):
+        await Client.connect(f"amqp://guest:wrong@127.0.0.1:{node.port}")
+
+
+async def test_auto_close_leaves_a_group_open_until_its_members_end(warren, client):
+    await client.group("group", [Job("a")], auto_close=True)
+    assert (await client.flow("group")).open
+    warren.work(client, lambda _: None)
+    await client.result(Job("a"))
+    assert await client.flow("group") == Flow(state="finished", open=False, total=1, done=1, dead=0)
 
 
 async def test_every_option_is_understood(client):
@@ -65,7 +139,7 @@ async def test_blocking_code_needs_no_event_loop(warren):
             assert client.result(Job("a")).wait().result == [1]
             client.forget(Job("a")).wait()
             assert client.inspect(Job("a")).wait().state == "absent"
-        with pytest.raises(Error, match="closed"):
+        with pytest.raises(Closed, match="closed"):
             client.ping()
 
     await asyncio.to_thread(produce)
@@ -143,7 +217,7 @@ async def test_no_coordinator_is_said_plainly_and_a_late_one_is_found(vacant, ca
         await hasty.ping()
     await eventually(lambda: "still waiting: no coordinator" in caplog.text)
     await vacant.serve()
-    assert await reply
+    assert (await reply).version
     vacant.coordinator.end()
     with pytest.raises(NoCoordinator, match="warrener serve"):
         await hasty.ping()
@@ -182,15 +256,16 @@ async def test_flows_hand_on_results_and_counts(warren, client):
         return Outcome.fail("no", permanent=True) if run.url == "bad" else (run.previous or 0) + 1
 
     warren.work(client, handle)
-    assert await client.chain("chain", [Job("one"), Job("two")])
-    assert await client.group("group", [Job("good")], open=True)
-    assert await client.group("group", [Job("bad")], then=Job("callback"))
-    assert not await client.group("group", [Job("late")])
+    assert (await client.chain("chain", [Job("one"), Job("two")])).status == "accepted"
+    assert (await client.chain("chain", [Job("late")])).status == "duplicate"
+    assert (await client.group("group", [Job("good")], open=True)).status == "accepted"
+    assert (await client.group("group", [Job("bad")], then=Job("callback"))).status == "accepted"
+    assert (await client.group("group", [Job("late")])).status == "duplicate"
     await reaches(client, Job("two"), state="done")
     assert (await client.result(Job("two"))).result == 2
     await reaches(client, Job("callback"), state="done")
     assert (await client.result(Job("callback"))).result == [1, [["bad", "dead"], ["good", "done"]]]
-    assert await client.flow("group") == Flow(state="finished", total=2, done=1, dead=1)
+    assert await client.flow("group") == Flow(state="finished", open=False, total=2, done=1, dead=1)
 
 
 async def test_lanes_schedules_and_flows_are_managed(client):
@@ -204,7 +279,7 @@ async def test_lanes_schedules_and_flows_are_managed(client):
     await client.cancel_flow("group")
     assert (await client.flow("group")).state == "cancelled"
     await client.forget_flow("group")
-    assert await client.group("group", [Job("b")])
+    assert (await client.group("group", [Job("b")])).status == "accepted"
     tick = await client.schedule("yearly", Job("c"), cron="0 0 1 1 *", zone="Asia/Tokyo")
     assert (tick.month, tick.day, tick.hour) == (12, 31, 15)
     await client.unschedule("yearly")

@@ -1,21 +1,27 @@
 """Client and worker for Warrener, which keeps work from being done twice, or lost."""
 
-from ._answers import Answer, Flow, Member, Page, State
+from ._answers import Answer, Flow, Leader, Member, Page, State, Status
 from ._claim import Claim
 from ._client import Client
-from ._errors import Error, NoCoordinator, Refused, Unreachable
+from ._errors import Busy, Closed, Denied, Error, NoCoordinator, Refused, Unreachable
 from ._job import Job, Raw
 from ._run import Outcome, Run
 from ._thread import Reply
+from ._wire import Duration
 from ._worker import Worker
 
 __all__ = [
     "Answer",
+    "Busy",
     "Claim",
     "Client",
+    "Closed",
+    "Denied",
+    "Duration",
     "Error",
     "Flow",
     "Job",
+    "Leader",
     "Member",
     "NoCoordinator",
     "Outcome",
@@ -25,6 +31,7 @@ __all__ = [
     "Reply",
     "Run",
     "State",
+    "Status",
     "Unreachable",
     "Worker",
 ]

@@ -17,7 +17,7 @@ import pamqp.frame
 from aiormq.connection import TCPTransportFactory, TLSTransportFactory, TransportFactory
 from yarl import URL
 
-from ._errors import Error, Unreachable
+from ._errors import Denied, Error, Unreachable
 
 _REPLY_SECONDS = 15
 _GOODBYE_SECONDS = 2
@@ -30,10 +30,6 @@ _NOT_ALLOWED = struct.pack(">IH", aiormq.spec.Connection.Close.index, 530)
 
 class Lost(Unreachable):
     """A channel or a connection has ended. A new one may work."""
-
-
-class Denied(Error):
-    """The login or a certificate was refused, or the user lacks a permission."""
 
 
 class Broker:
@@ -72,7 +68,7 @@ def _explain(cause: BaseException | None) -> Error:
     if isinstance(cause, denials):
         return Denied(f"the broker refused: {cause}; check the user, password and permissions")
     if isinstance(cause and cause.__cause__, ssl.SSLCertVerificationError):
-        return Denied(f"{cause}; name the broker's certificate authority in `tls`")
+        return Denied(f"{cause}; name its certificate authority in `tls` or WARRENER_TLS_CA")
     if isinstance(cause, TimeoutError):
         return Lost("the broker does not answer")
     return Lost(str(cause or "") or "the connection has closed")

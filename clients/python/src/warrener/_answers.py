@@ -2,35 +2,67 @@
 
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NoReturn, TypeVar
 
+from ._errors import Busy, Refused
 from ._wire import Fields
 
 State = Literal["absent", "requested", "queued", "held", "running", "done", "dead"]
-"""Where a work stands."""
+"""Where a work stands. A newer coordinator may give others."""
 
 Status = Literal[
     "ok", "granted", "accepted", "duplicate", "timeout", "stale", "done", "dead", "absent"
 ]
+"""How a call went. A newer coordinator may give others."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Answer:
-    """An answer about a work. A field that does not apply is None."""
+    """An answer about a work or a flow. A field that does not apply is None.
+
+    It is neither true nor false: test its `status`.
+    """
 
     status: Status
+    """How the call went. Each method says which it gives."""
     key: str | None = None
+    """The work's SHA-256, in hex."""
     state: State | None = None
+    """Where the work stands. From `cancel`, where it stood."""
     result: Any = None
+    """What a work that is done gave as its result."""
     error: str | None = None
+    """The work's last error."""
     attempt: int | None = None
+    """1 + the failures so far."""
     holder: str | None = None
+    """The reply queue of the caller that has the work's claim."""
     waiters: int | None = None
+    """How many calls wait in line for the work."""
     lane: str | None = None
+    """What the job shares limits and pauses with."""
     reason: str | None = None
+    """Why it is held: `delay`, `backoff`, `paused`, `limit` or `revoked`."""
     since: datetime | None = None
+    """When the work came to this state."""
     until: datetime | None = None
+    """When this state ends by itself, as a claim or a delay does."""
     fresh_until: datetime | None = None
+    """When a work that is done may be done again."""
+
+    def __bool__(self) -> NoReturn:
+        # Were it true, `if await client.submit(job)` would take a duplicate for a new job.
+        raise TypeError("an Answer is neither true nor false; test its `.status`")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Leader:
+    """The coordinator that answered `Client.ping`."""
+
+    version: str
+    """Its version of Warrener."""
+    epoch: int
+    """Rises with each change of leader."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +70,8 @@ class Flow:
     """Where a chain or a group stands, and how its members have ended so far."""
 
     state: Literal["running", "finished", "cancelled"]
+    open: bool
+    """Whether it still takes members."""
     total: int
     done: int
     dead: int
@@ -62,7 +96,7 @@ class Page:
     cursor: str | None
 
 
-_Record = TypeVar("_Record", Answer, Flow, Member)
+_Record = TypeVar("_Record", Answer, Flow, Leader, Member)
 _TIMES = {"since", "until", "fresh_until"}
 
 
@@ -81,7 +115,8 @@ def answer(fields: Fields) -> Answer:
 
 
 def flow(fields: Fields) -> Flow:
-    return _read(Flow, {"state": fields["state"], **fields["counts"]})
+    standing = {"state": fields["state"], "open": bool(fields.get("open"))}
+    return _read(Flow, fields["counts"] | standing)
 
 
 def page(fields: Fields) -> Page:
@@ -89,8 +124,31 @@ def page(fields: Fields) -> Page:
     return Page(items=items, cursor=fields.get("cursor"))
 
 
-def accepted(fields: Fields) -> bool:
-    return bool(fields["status"] == "accepted")
+def leader(fields: Fields) -> Leader:
+    return _read(Leader, fields)
+
+
+def submission(fields: Fields) -> Answer:
+    if fields["status"] == "timeout":
+        raise Busy("another caller is still enqueueing this work; submit it again, or wait longer")
+    return answer(fields)
+
+
+def submissions(results: list[Fields | Refused]) -> list[Answer]:
+    """Raises for the first job that was refused or busy, with what became of them all."""
+    each: list[Answer | Busy | Refused] = []
+    for result in results:
+        try:
+            each.append(result if isinstance(result, Refused) else submission(result))
+        except Busy as busy:
+            each.append(busy.with_traceback(None))
+    for index, first in enumerate(each):
+        if not isinstance(first, Answer):
+            message = f"the job at index {index}: {first}"
+            error = Refused(first.code, message) if isinstance(first, Refused) else Busy(message)
+            error.answers = each
+            raise error
+    return [found for found in each if isinstance(found, Answer)]
 
 
 def nothing(_fields: Fields) -> None:
@@ -98,4 +156,4 @@ def nothing(_fields: Fields) -> None:
 
 
 def finished(counts: Fields) -> Flow:
-    return _read(Flow, {**counts, "state": "finished"})
+    return _read(Flow, {**counts, "state": "finished", "open": False})

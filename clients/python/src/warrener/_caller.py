@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from . import _wire
-from ._amqp import Broker, Connection, Delivery, Denied, Lost
+from ._amqp import Broker, Connection, Delivery, Lost
 from ._calls import RESEND_SECONDS, Call, Calls
-from ._errors import Error, NoCoordinator, Unreachable
+from ._errors import Closed, Denied, Error, NoCoordinator, Unreachable
 from ._thread import CLOSED, Changes, log
 from ._wire import Fields
 
@@ -63,11 +63,11 @@ class Caller:
             task.cancel()
         await asyncio.wait(self._tasks)
         for call in self.calls.pending.values():
-            call.fail(Error(CLOSED))
+            call.fail(Closed(CLOSED))
 
     def send(self, call: Call) -> asyncio.Future[Fields]:
         if self._closed:
-            raise Error(CLOSED)
+            raise Closed(CLOSED)
         self.calls.add(call)
         return call.answer
 
@@ -78,7 +78,7 @@ class Caller:
         """The current connection, once there is one."""
         await self._changes.until(lambda: self._presence or self._closed)
         if self._closed or not self._presence:
-            raise Error(CLOSED)
+            raise Closed(CLOSED)
         return self._presence.connection
 
     def watch(self, token: int, on_revoked: Callable[[str], None]) -> None:

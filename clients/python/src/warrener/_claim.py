@@ -3,6 +3,7 @@
 import contextlib
 import weakref
 from collections.abc import Callable
+from datetime import datetime
 from typing import Self
 
 from . import _answers, _wire
@@ -18,15 +19,24 @@ class Claim:
     """The answer to `Client.request`. If it is `granted`, publish the job and say `queued`.
 
     Otherwise a granted claim passes to the next in line when its `with` block ends, or when it
-    is dropped.
+    is dropped. It is true only if it is `granted`.
     """
 
     def __init__(self, thread: Thread, caller: Caller, job: Json, answer: Fields) -> None:
-        self.status: _answers.Status = answer["status"]
+        """Use `Client.request`."""
+        known = _answers.answer(answer)
+        self.status: _answers.Status = known.status
         """`granted`, `duplicate` or `timeout`."""
-        self.key: str | None = answer.get("key")
-        self.state: State | None = answer.get("state")
+        self.key: str | None = known.key
+        """The work's SHA-256, in hex."""
+        self.state: State | None = known.state
+        """For a duplicate, where the work stands."""
         self.token: int | None = answer.get("token")
+        """If granted: greater than every earlier claim's, so a store can refuse an older one."""
+        self.until: datetime | None = known.until
+        """If granted, when the claim lapses, by the coordinator's clock."""
+        self.fresh_until: datetime | None = known.fresh_until
+        """For a duplicate that is done, when it may be done again."""
         self._thread, self._caller, self._job = thread, caller, job
         self._watch()
 
@@ -36,7 +46,11 @@ class Claim:
 
     @property
     def granted(self) -> bool:
+        """Whether this caller was given the right to publish the job."""
         return self.status == "granted"
+
+    def __bool__(self) -> bool:
+        return self.granted
 
     def queued(self) -> Reply[Answer]:
         """Says that the broker has confirmed the job. `Refused` if the claim has lapsed."""

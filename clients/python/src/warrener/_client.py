@@ -12,9 +12,8 @@ from pathlib import Path
 from types import EllipsisType
 from typing import Any, Self, TypeVar
 
-from . import _answers, _job, _wire
-from ._amqp import Broker
-from ._answers import Answer, Flow, Page, State
+from . import _answers, _environment, _job, _wire
+from ._answers import Answer, Flow, Leader, Page, State
 from ._caller import Caller
 from ._calls import Call
 from ._claim import Claim
@@ -25,7 +24,6 @@ from ._wire import Duration, Fields, Json
 
 T = TypeVar("T")
 
-_DEFAULT_URL = "amqp://guest:guest@localhost:5672/%2f"
 _DEFAULT_WAIT_SECONDS = 60
 
 
@@ -55,14 +53,17 @@ class Client:
         """Connects to a broker, or to one of several nodes with commas between their URLs.
 
         Args:
-            url: Default: `WARRENER_AMQP_URL`, else guest on localhost.
+            url: Default: `WARRENER_AMQP_URL`, else guest on localhost. Unless this argument has a
+                password, the one in `WARRENER_PASSWORD_FILE` is used, if that is set.
             namespace: Default: `WARRENER_NAMESPACE`, else `warrener`.
             name: What the management UI shows. Default: the program, host and process id.
-            heartbeat: Seconds; a frozen process is found dead within three. Default: 5.
+            heartbeat: Seconds; a frozen process is found dead within three.
+                Default: `WARRENER_HEARTBEAT`, else the URL's, else 5.
             timeout: Seconds that a call may go unanswered, besides its `wait`.
-            tls: For `amqps`. Default: the system's certificate authorities.
+            tls: For `amqps`. Default: the system's certificate authorities and `WARRENER_TLS_CA`,
+                with the client certificate in `WARRENER_TLS_CERT` and `WARRENER_TLS_KEY`.
         """
-        broker = Broker(url or os.environ.get("WARRENER_AMQP_URL") or _DEFAULT_URL, heartbeat, tls)
+        broker = _environment.broker(url, heartbeat, tls)
         namespace = namespace or os.environ.get("WARRENER_NAMESPACE") or "warrener"
         if not re.fullmatch(r"[A-Za-z0-9_-]{1,100}", namespace):
             raise ValueError("a namespace is 1 to 100 of A-Z a-z 0-9 _ -")
@@ -83,7 +84,7 @@ class Client:
         return thread.start(connect())
 
     def close(self) -> Reply[None]:
-        """Disconnects. Calls that still wait fail, and claims pass to others."""
+        """Disconnects. Waiting and later calls raise `Closed`, and claims pass to others."""
 
         async def close() -> None:
             try:
@@ -95,34 +96,32 @@ class Client:
         return self._closing
 
     def submit(self, job: Job, *, wait: float | timedelta | None = None) -> Reply[Answer]:
-        """`accepted` or `duplicate`; `timeout` if a rival's `request` outlasts `wait` (60 s)."""
-        return self._about("submit", job, wait=_wait(wait))
+        """`accepted` or `duplicate`. Raises `Busy` if a rival's claim outlasts `wait` (60 s)."""
+        return self._call("submit", _answers.submission, job=_job.encode(job), wait=_wait(wait))
 
-    def submit_all(self, jobs: Iterable[Job]) -> Reply[list[Answer]]:
+    def submit_all(
+        self, jobs: Iterable[Job], *, wait: float | timedelta | None = None
+    ) -> Reply[list[Answer]]:
         """Submits any number of jobs, and gives their answers in order.
 
-        One refusal does not stop the others: it is raised after all have been submitted.
+        A job that is `Refused` or `Busy` does not stop the others. The first such error is raised
+        after all have been submitted, and its `answers` has each job's answer or error. After any
+        error it is safe to submit the whole list again.
         """
-        wait = _DEFAULT_WAIT_SECONDS
-        texts = [_wire.call("submit", job=_job.encode(job)) for job in jobs]
+        seconds = _wait(wait)
+        texts = [_wire.call("submit", job=_job.encode(job), wait=seconds) for job in jobs]
 
         async def submit_all() -> list[Answer]:
-            answers: list[Answer] = []
-            refusal = None
+            results: list[Fields | Refused] = []
             for first in range(0, len(texts), _wire.BATCH_CALLS):
                 self._caller.calls.check_room()
                 chunk, deadline = texts[first : first + _wire.BATCH_CALLS], self._caller.deadline()
-                sent = [self._caller.send(Call(text, deadline, wait)) for text in chunk]
-                for answer in await asyncio.gather(*sent, return_exceptions=True):
-                    if isinstance(answer, Refused):
-                        refusal = refusal or answer
-                    elif isinstance(answer, BaseException):
-                        raise answer
-                    else:
-                        answers.append(_answers.answer(answer))
-            if refusal:
-                raise refusal
-            return answers
+                sent = [self._caller.send(Call(text, deadline, seconds)) for text in chunk]
+                for result in await asyncio.gather(*sent, return_exceptions=True):
+                    if isinstance(result, BaseException) and not isinstance(result, Refused):
+                        raise result
+                    results.append(result)
+            return _answers.submissions(results)
 
         return self._thread.start(submit_all())
 
@@ -182,9 +181,9 @@ class Client:
         """Ends a pause, even one that a 429 began."""
         return self._call("resume", _answers.nothing, lane=lane)
 
-    def chain(self, id: str, jobs: Iterable[Job], *, then: Job | None = None) -> Reply[bool]:
-        """Runs up to 10,000 jobs in turn, and then `then`. False if the id is taken."""
-        return self._call("chain", _answers.accepted, id=id, **_members(jobs, then))
+    def chain(self, id: str, jobs: Iterable[Job], *, then: Job | None = None) -> Reply[Answer]:
+        """Runs up to 10,000 jobs in turn, and then `then`. `accepted`, or `duplicate` by its id."""
+        return self._call("chain", _answers.answer, id=id, **_members(jobs, then))
 
     def group(
         self,
@@ -194,14 +193,17 @@ class Client:
         then: Job | None = None,
         open: bool = False,
         auto_close: bool = False,
-    ) -> Reply[bool]:
-        """Runs up to 10,000 jobs at once, and `then` when all have ended. False if it is closed.
+    ) -> Reply[Answer]:
+        """Runs up to 10,000 jobs at once, and `then` when all have ended.
 
-        While it is `open`, later calls add members. With `auto_close`, an open group closes once
-        all its members have ended.
+        `accepted`, or `duplicate` if a closed flow has this id. While it is `open`, later calls add
+        members. `auto_close` leaves it open until it has members and all have ended.
         """
-        fields = _members(jobs, then) | {"open": open, "auto_close": auto_close or None}
-        return self._call("group", _answers.accepted, id=id, **fields)
+        fields = _members(jobs, then) | {
+            "open": open or auto_close,
+            "auto_close": auto_close or None,
+        }
+        return self._call("group", _answers.answer, id=id, **fields)
 
     def flow(self, id: str) -> Reply[Flow]:
         """Where a chain or a group stands."""
@@ -243,9 +245,9 @@ class Client:
         """Removes a schedule."""
         return self._call("unschedule", _answers.nothing, name=name)
 
-    def ping(self) -> Reply[str]:
-        """The coordinator's version."""
-        return self._call("ping", lambda answer: str(answer["version"]))
+    def ping(self) -> Reply[Leader]:
+        """The coordinator that leads."""
+        return self._call("ping", _answers.leader)
 
     def stats(self) -> Reply[dict[State, int]]:
         """How many works are in each state."""

@@ -2,7 +2,6 @@
 
 import re
 import threading
-from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
@@ -23,11 +22,15 @@ class Run:
         self.client = client
         """The worker's client, to submit more jobs with."""
         self.url: str = job["url"]
+        """The job's `url`, as it was submitted."""
         self.processor: str = job.get("processor", "")
+        """What is to be done to it, or "" if the job does not say."""
         self.payload: Any = job.get("payload")
+        """The job's payload, decoded from JSON, or None."""
         self.previous: Any = job.get("previous")
         """In a chain, the result of the step before."""
         self.key: str = start["key"]
+        """The work's SHA-256, in hex."""
         self.token: int = start["token"]
         """Greater than every earlier run's, so a store can refuse the writes of an older one."""
         self.ticket: str | None = job.get("ticket")
@@ -49,36 +52,56 @@ class Run:
         return f"<Run {label(self.url)!r} attempt={self.attempt} token={self.token}>"
 
 
-@dataclass(frozen=True)
 class Outcome:
     """How a run ended. A handler that returns anything else is done, with that as its result."""
 
+    __slots__ = ("_fields", "_fresh_for", "_op")
     _op: str
     _fields: Fields
-    _fresh_for: Json | None = None
+    _fresh_for: Json | None
+
+    def __init__(self) -> None:
+        raise TypeError("use Outcome.done, Outcome.fail, Outcome.throttled or Outcome.released")
+
+    @classmethod
+    def _of(cls, op: str, fields: Fields, fresh_for: Json | None = None) -> "Outcome":
+        outcome = object.__new__(cls)
+        outcome._op, outcome._fields, outcome._fresh_for = op, fields, fresh_for
+        return outcome
+
+    def __eq__(self, other: object) -> bool:
+        """So that a handler's test can compare what it returns."""
+        if not isinstance(other, Outcome):
+            return NotImplemented
+        return all(getattr(self, name) == getattr(other, name) for name in Outcome.__slots__)
+
+    def __repr__(self) -> str:
+        return f"<Outcome {self._op}>"
 
     @classmethod
     def done(cls, result: Any = None, *, fresh_for: Duration | None = None) -> "Outcome":
         """The result is kept if it is at most 64 KiB of JSON. `fresh_for` replaces the job's."""
         freshness = None if fresh_for is None else _wire.encode(_wire.duration(fresh_for))
-        return cls("done", {"result": _wire.result(result)}, freshness)
+        return cls._of("done", {"result": _wire.result(result)}, freshness)
 
     @classmethod
     def throttled(cls, retry_after: str | float | timedelta | None = None) -> "Outcome":
         """Pauses the job's lane for all workers, by a `Retry-After` header or for some seconds."""
         seconds = _wire.duration(retry_after)
         text = _wire.encode(_clip(seconds) if isinstance(seconds, str) else seconds)
-        return cls("throttled", {"retry_after": None if seconds is None else text})
+        return cls._of("throttled", {"retry_after": None if seconds is None else text})
 
     @classmethod
     def fail(cls, error: object, *, permanent: bool = False) -> "Outcome":
         """Spends an attempt, as an exception does. A permanent failure is not retried."""
-        return cls("fail", {"error": _clip(str(error)) or "failed", "permanent": bool(permanent)})
+        return cls._of(
+            "fail", {"error": _clip(str(error)) or "failed", "permanent": bool(permanent)}
+        )
 
     @classmethod
     def released(cls) -> "Outcome":
         """Puts the job back in its queue, with no attempt spent."""
-        return cls("release", {})
+        return cls._of("release", {})
 
 
 def label(url: str) -> str:

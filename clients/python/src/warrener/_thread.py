@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Coroutine, Generator
 from typing import Any, Generic, TypeVar
 
-from ._errors import Error
+from ._errors import Closed
 
 T = TypeVar("T")
 
@@ -61,7 +61,7 @@ class Thread:
             if not self._stopped:
                 return Reply(asyncio.run_coroutine_threadsafe(work, self.loop))
         work.close()
-        raise Error(CLOSED)
+        raise Closed(CLOSED)
 
     def soon(self, action: Callable[[], object]) -> None:
         """Safe in a signal handler, and does nothing once the thread has ended."""

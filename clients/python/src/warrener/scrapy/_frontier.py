@@ -59,7 +59,7 @@ class Frontier:
     async def finish(self) -> None:
         """Not a plain close, which would shut out a process that has just found more to do."""
         if self.added:
-            await self._client.group(self._id, [], open=True, auto_close=True)
+            await self._client.group(self._id, [], auto_close=True)
 
     def _next_jobs(self) -> list[Job]:
         sizes = itertools.accumulate(size for _, size in self._outbox)
@@ -70,7 +70,8 @@ class Frontier:
     async def _offer(self, jobs: list[Job]) -> bool:
         while True:
             try:
-                return await self._client.group(self._id, jobs, open=True)
+                answer = await self._client.group(self._id, jobs, open=True)
+                return answer.status == "accepted"
             except (Unreachable, NoCoordinator, Refused) as error:
                 if isinstance(error, Refused) and error.code != "full":
                     raise
