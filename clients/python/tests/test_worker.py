@@ -1,4 +1,5 @@
 import asyncio
+import inspect
 import json
 import signal
 import sys
@@ -11,7 +12,7 @@ import pika
 import pytest
 
 from support import ACK_TIMEOUT_SECONDS, PATIENCE_SECONDS, eventually, exit_status, reaches
-from warrener import Job, Outcome, Refused, Worker, _shift
+from warrener import Closed, Job, Outcome, Refused, Worker, _shift
 
 WORKER_PROCESS = sys.executable, Path(__file__).with_name("worker_process.py")
 
@@ -229,6 +230,20 @@ async def test_a_bad_worker_name_is_raised(client):
         await Worker(client, "no spaces", signals=False).run(print)
 
 
+async def test_a_workers_bounds_are_those_of_the_command(client):
+    assert inspect.signature(Worker).parameters["close_for"].default == 25
+    Worker(client, concurrency=10_000)
+    for concurrency in (0, 10_001):
+        with pytest.raises(ValueError, match="1 to 10,000"):
+            Worker(client, concurrency=concurrency)
+
+
+async def test_a_worker_cannot_run_on_a_closed_client(client):
+    await client.close()
+    with pytest.raises(Closed):
+        await Worker(client, signals=False).run(print)
+
+
 async def test_close_finishes_the_running_jobs_and_takes_no_more(warren, client, gate):
     await client.submit_all([Job("a"), Job("b")])
     worker, task = warren.work(client, gate)
@@ -242,7 +257,7 @@ async def test_close_finishes_the_running_jobs_and_takes_no_more(warren, client,
 @pytest.mark.parametrize("stop", ["halt", "deadline", "cancel"])
 async def test_halting_gives_jobs_back_at_no_cost(warren, client, gate, stop):
     await client.submit(Job("a"))
-    worker = Worker(client, signals=False, close_within=0.1)
+    worker = Worker(client, signals=False, close_for=0.1)
     task = asyncio.create_task(worker.run(gate))
     await gate.holds(1)
     {"halt": worker.halt, "deadline": worker.close, "cancel": task.cancel}[stop]()

@@ -57,14 +57,14 @@ class Shift:
         for run in self._runs:
             self._handler.interrupt(run)
 
-    async def run(self, close_within: float) -> None:
+    async def run(self, close_for: float) -> None:
         intake = asyncio.create_task(self._take())
         intake.add_done_callback(lambda _: self.halt() if self._is_open else None)
         try:
             await self._changes.until(lambda: not self._is_open)
             if not self._channel:
                 intake.cancel()
-            await self._changes.until(lambda: not self._jobs or self._halted.done(), close_within)
+            await self._changes.until(lambda: not self._jobs or self._halted.done(), close_for)
             self.halt()
             await self._changes.until(lambda: not self._jobs, 2 * _GRACE_SECONDS)
             await asyncio.wait([intake], timeout=_GRACE_SECONDS)

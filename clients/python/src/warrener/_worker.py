@@ -12,7 +12,7 @@ from ._handler import Handler
 from ._run import Run
 from ._shift import Shift
 
-_MOST_CONCURRENCY = 65_535
+MOST_CONCURRENCY = 10_000
 
 
 class Worker:
@@ -24,20 +24,21 @@ class Worker:
         worker: str = "default",
         *,
         concurrency: int = 1,
-        close_within: float = 30,
+        close_for: float = 25,
         signals: bool = True,
     ) -> None:
         """
         Args:
             worker: The `worker` of the jobs that it takes.
-            concurrency: Jobs at once: tasks for an async handler, threads for a blocking one.
-            close_within: Seconds that `close` waits for running jobs before it halts.
+            concurrency: Jobs at once, up to 10,000: tasks for an async handler, else threads.
+            close_for: Seconds that `close` waits for running jobs before it halts. The default is
+                a little less than most supervisors allow.
             signals: Whether the first SIGTERM or Ctrl-C closes it, and the second halts it.
         """
-        if not 1 <= concurrency <= _MOST_CONCURRENCY:
-            raise ValueError(f"`concurrency` is from 1 to {_MOST_CONCURRENCY:,}")
+        if not 1 <= concurrency <= MOST_CONCURRENCY:
+            raise ValueError(f"`concurrency` is from 1 to {MOST_CONCURRENCY:,}")
         self._client, self._worker, self._concurrency = client, worker, concurrency
-        self._close_within, self._signals = close_within, signals
+        self._close_for, self._signals = close_for, signals
         self._shift: Shift | None = None
         self._is_closed = False
 
@@ -53,7 +54,7 @@ class Worker:
         if self._is_closed:
             return
         with contextlib.closing(runner), _on_signal(self._stop) if self._signals else _NOTHING:
-            ended = asyncio.ensure_future(self._client._thread.start(shift.run(self._close_within)))
+            ended = asyncio.ensure_future(self._client._thread.start(shift.run(self._close_for)))
             try:
                 await asyncio.shield(ended)
             except asyncio.CancelledError:

@@ -14,7 +14,7 @@ from twisted.internet.defer import Deferred
 from .._client import Client
 from .._run import Outcome, Run, label
 from .._thread import Changes, log
-from .._worker import Worker
+from .._worker import MOST_CONCURRENCY, Worker
 from . import _requests
 from ._frontier import Frontier
 
@@ -107,7 +107,7 @@ class Scheduler(BaseScheduler):
             await self._client.close()
             raise
         self._frontier = Frontier(self._client, self._crawl, self._changes)
-        concurrency = settings.getint("CONCURRENT_REQUESTS") or 16
+        concurrency = min(settings.getint("CONCURRENT_REQUESTS") or 16, MOST_CONCURRENCY)
         self._worker = Worker(self._client, self._crawl, concurrency=concurrency, signals=False)
         self._follow_engine()
         for work in (self._worker.run(self._fetch), self._frontier.store(), self._watch()):
