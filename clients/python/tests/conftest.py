@@ -1,19 +1,49 @@
 """One private broker for all tests, and a namespace with a coordinator for each."""
 
+import os
+
 import pytest
 
-from campaign.rabbit import Cluster
+import certificates
+from campaign.rabbit import Cluster, free_port
 from campaign.relay import Relay
 from support import ACK_TIMEOUT_SECONDS, Warren
 
-_LOW_ACK_TIMEOUT = f"""
-[{{rabbit, [{{consumer_timeout, {ACK_TIMEOUT_SECONDS * 1000}}}, {{channel_tick_interval, 500}}]}}].
-"""
+
+@pytest.fixture(autouse=True)
+def plain_environment(monkeypatch):
+    for name in list(os.environ):
+        if name.startswith("WARRENER_") and name != "WARRENER_BIN":
+            monkeypatch.delenv(name)
 
 
 @pytest.fixture(scope="session")
-def node(tmp_path_factory):
-    with Cluster(tmp_path_factory.mktemp("rabbitmq"), 1, _LOW_ACK_TIMEOUT) as cluster:
+def pems(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pems")
+    certificates.write(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tls_port():
+    return free_port()
+
+
+@pytest.fixture(scope="session")
+def node(tmp_path_factory, pems, tls_port):
+    settings = f"""[{{rabbit, [
+        {{consumer_timeout, {ACK_TIMEOUT_SECONDS * 1000}}},
+        {{channel_tick_interval, 500}},
+        {{ssl_listeners, [{{"127.0.0.1", {tls_port}}}]}},
+        {{ssl_options, [
+            {{cacertfile, "{pems}/ca.pem"}},
+            {{certfile, "{pems}/broker.pem"}},
+            {{keyfile, "{pems}/broker.key"}},
+            {{verify, verify_peer}},
+            {{fail_if_no_peer_cert, true}}
+        ]}}
+    ]}}]."""
+    with Cluster(tmp_path_factory.mktemp("rabbitmq"), 1, settings) as cluster:
         yield cluster.nodes[0]
 
 
