@@ -7,7 +7,7 @@ import sys
 import time
 from pathlib import Path
 
-from warrener import Client, Job, NoCoordinator, Unreachable
+from warrener import Busy, Client, Job, NoCoordinator, Unreachable
 
 from . import plan
 
@@ -35,8 +35,6 @@ async def _offer(client: Client, site: str, step: plan.Step) -> list[str]:
         with await client.request(jobs[0]) as claim:
             await asyncio.sleep(_CLAIM_SECONDS if claim.granted else 0)
     answers = await client.submit_all(jobs)
-    if any(answer.status == "timeout" for answer in answers):
-        raise TimeoutError("a rival's claim outlasted the wait")
     pairs = zip(step.pages, answers, strict=True)
     return [page.name for page, answer in pairs if answer.status == "accepted"]
 
@@ -45,7 +43,7 @@ async def _insist(client: Client, site: str, step: plan.Step) -> list[str]:
     while True:
         try:
             return await _offer(client, site, step)
-        except (Unreachable, NoCoordinator, TimeoutError) as error:
+        except (Unreachable, NoCoordinator, Busy) as error:
             logging.warning("offering a step again: %s", error)
 
 

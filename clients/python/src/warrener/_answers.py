@@ -128,20 +128,22 @@ def leader(fields: Fields) -> Leader:
     return _read(Leader, fields)
 
 
-def submission(fields: Fields) -> Answer:
+def _submitted(fields: Fields) -> Answer | Busy:
     if fields["status"] == "timeout":
-        raise Busy("another caller is still enqueueing this work; submit it again, or wait longer")
+        return Busy("another caller is still enqueueing this work; submit it again, or wait longer")
     return answer(fields)
+
+
+def submission(fields: Fields) -> Answer:
+    submitted = _submitted(fields)
+    if isinstance(submitted, Busy):
+        raise submitted
+    return submitted
 
 
 def submissions(results: list[Fields | Refused]) -> list[Answer]:
     """Raises for the first job that was refused or busy, with what became of them all."""
-    each: list[Answer | Busy | Refused] = []
-    for result in results:
-        try:
-            each.append(result if isinstance(result, Refused) else submission(result))
-        except Busy as busy:
-            each.append(busy.with_traceback(None))
+    each = [result if isinstance(result, Refused) else _submitted(result) for result in results]
     for index, first in enumerate(each):
         if not isinstance(first, Answer):
             message = f"the job at index {index}: {first}"

@@ -150,6 +150,8 @@ class Shift:
                 except Refused as refusal:
                     # Without a report that counts, the job would be running for good.
                     await self._report(text, run, Outcome.fail(refusal))
+            elif start["status"] not in ("skip", "held"):
+                raise ValueError(f"`start` was answered `{start['status']}`; update this client")
         except (ValueError, Refused) as error:
             log.error(
                 "setting a delivery aside in `%s.rejected`: %s", self._caller.namespace, error
