@@ -5,10 +5,10 @@ use std::time::{Duration, Instant};
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::{
-    Error, Hold, Reply,
+    Error, Hold, Patience, Reply,
     parcel::{Parcel, Route, Slot},
 };
-use crate::protocol::{Answer, Json, Key, Status, Token};
+use crate::protocol::{Brief, Json, Key, Status, Token};
 
 pub(super) const RESEND_AFTER: Duration = Duration::from_secs(5);
 /// How long an ended batch is kept if it may still be granted a claim, so as to release that.
@@ -27,13 +27,22 @@ pub(super) struct Batch {
 }
 
 impl Batch {
-    pub fn new(parcels: Vec<Parcel>, window: OwnedSemaphorePermit) -> Batch {
+    pub fn new(parcels: Vec<Parcel>, window: Option<OwnedSemaphorePermit>) -> Batch {
         let open = parcels.iter().map(|parcel| parcel.slots.len()).sum();
-        Batch { parcels, open, window: Some(window), sent: None, may_echo: false }
+        Batch { parcels, open, window, sent: None, may_echo: false }
     }
 
     pub fn route(&self) -> Route {
         self.parcels.first().map_or(Route::Batched, |parcel| parcel.route)
+    }
+
+    /// How many tasks each await one call of it. A worker's calls have endless patience, and are
+    /// not counted: it gathers them itself.
+    pub fn waiting_tasks(&self) -> usize {
+        let is_waiting = |parcel: &&Parcel| {
+            parcel.patience != Patience::Endless && matches!(&*parcel.slots, [one] if one.is_open)
+        };
+        self.parcels.iter().filter(is_waiting).count()
     }
 
     pub fn is_open(&self) -> bool {
@@ -75,7 +84,7 @@ impl Batch {
     pub fn answer(
         &mut self,
         first: usize,
-        mut answers: impl Iterator<Item = Answer>,
+        mut answers: impl Iterator<Item = Brief>,
         hold: impl Fn(Json, Key, Token) -> Hold,
     ) {
         self.window = None;
@@ -116,7 +125,7 @@ impl Batch {
 }
 
 impl Slot {
-    fn new_claim(&mut self, answer: &Answer) -> Option<(Json, Key, Token)> {
+    fn new_claim(&mut self, answer: &Brief) -> Option<(Json, Key, Token)> {
         let is_grant = matches!(answer.status, Status::Granted | Status::Run);
         let job = self.claims.as_ref().filter(|_| is_grant && answer.token > self.token)?;
         self.token = answer.token;

@@ -24,7 +24,7 @@ pub enum Verdict {
 }
 
 /// Why a work is not needed again.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Duplicate {
     /// The work's key.
@@ -86,7 +86,7 @@ impl Client {
         });
         let client = self.clone();
         Box::pin(replies.flatten()).map(move |Reply { number, answer, hold }| {
-            (number, answer.and_then(|answer| client.verdict(answer, hold)))
+            (number, answer.and_then(|answer| client.verdict(answer.into(), hold)))
         })
     }
 

@@ -2,7 +2,7 @@
 
 use crate::{
     amqp,
-    protocol::{Answer, ErrorCode, Refusal, Status},
+    protocol::{Answer, ErrorCode, Key, Refusal, Status},
 };
 
 /// Why a call failed. No error holds a password.
@@ -89,6 +89,14 @@ impl From<amqp::Error> for Error {
             amqp::Error::Invalid(text) => Error::Invalid(text),
             _ => Error::Broker(error.to_string()),
         }
+    }
+}
+
+impl std::str::FromStr for Key {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Key, Error> {
+        Key::from_hex(text).ok_or_else(|| Error::Invalid("a key is 64 hex digits".into()))
     }
 }
 

@@ -40,7 +40,7 @@ pub enum FlowVerdict {
 }
 
 /// Where a chain or a group stands, from [`Client::flow`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct FlowStatus {
     /// Its state.

@@ -8,7 +8,7 @@ use super::{Client, Duplicate, Error, Result, error::promised};
 use crate::protocol::{Answer, Call, Job, Json, Key, State, Status};
 
 /// The answer to [`Client::submit`]. Either way, the work will be done or has been.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Submission {
     /// The coordinator has the job, and sees it to its end.
     Accepted(Key),

@@ -6,7 +6,7 @@ use super::{Client, Result};
 use crate::protocol::{Call, Refusal, Setting};
 
 /// A change to a lane's limits. What it does not mention stays as it is.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 #[must_use]
 pub struct Limit {
     rate: Setting<f64>,

@@ -13,6 +13,7 @@ mod hold;
 mod jobs;
 mod lanes;
 mod looking;
+mod outbox;
 mod outcome;
 mod parcel;
 mod replies;

@@ -46,6 +46,12 @@ impl Outcome {
     ///
     /// `retry_after` is the `Retry-After` header as it came. Without one that can be read, the
     /// lane backs off by itself.
+    ///
+    /// ```
+    /// # use warrener::Outcome;
+    /// let told = Outcome::throttled(Some("120"));
+    /// let untold = Outcome::throttled(None::<&str>);
+    /// ```
     pub fn throttled(retry_after: Option<impl AsRef<[u8]>>) -> Outcome {
         let text = |header: &[u8]| Json::of(clip(&String::from_utf8_lossy(header), 256));
         Outcome(Kind::Throttled { retry_after: retry_after.map(|header| text(header.as_ref())) })

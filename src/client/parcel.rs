@@ -8,7 +8,7 @@ use std::{
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::{Error, Hold, Result};
-use crate::protocol::{Answer, Call, Json, Named, Refusal, Token, depth, limits};
+use crate::protocol::{Answer, Brief, Call, Json, Named, Refusal, Token, depth, limits};
 
 /// Larger batches save the broker little, and leave the coordinator idle while they travel.
 const FULL_CALLS: usize = 1_000;
@@ -23,7 +23,7 @@ pub(crate) type Sink = UnboundedSender<Vec<Reply>>;
 pub(crate) struct Reply {
     /// Which of its sender's calls.
     pub number: usize,
-    pub answer: Result<Answer>,
+    pub answer: Result<Brief>,
     /// The claim that the answer gives. If nobody takes the reply, this releases it.
     pub hold: Option<Hold>,
 }
@@ -81,7 +81,7 @@ impl Parcel {
         let (mut parcels, mut text) = (Vec::<Parcel>::new(), Vec::with_capacity(256));
         for (call, number) in calls.zip(first..) {
             if let Err(refusal) = encode(&call, &mut text) {
-                let reply = Reply { number, answer: Ok(refusal.into()), hold: None };
+                let reply = Reply { number, answer: Ok(Answer::from(refusal).into()), hold: None };
                 sink.map(|sink| sink.send(vec![reply]));
                 continue;
             }
@@ -163,8 +163,11 @@ fn encode(call: &Call, text: &mut Vec<u8>) -> Result<(), Refusal> {
         let bytes = text.len();
         return Err(Refusal::too_large(format!("the call has {bytes} bytes; shorten it to 4 MiB")));
     }
-    let brackets = text.iter().filter(|byte| matches!(byte, b'[' | b'{')).count();
-    if brackets > limits::DEPTH && depth(&String::from_utf8_lossy(text)) > limits::DEPTH {
+    let brackets = || text.iter().filter(|byte| matches!(byte, b'[' | b'{')).count();
+    if text.len() > 2 * limits::DEPTH
+        && brackets() > limits::DEPTH
+        && depth(&String::from_utf8_lossy(text)) > limits::DEPTH
+    {
         return Err(Refusal::too_large("a call nests at most 64 levels deep; flatten it"));
     }
     Ok(())
@@ -183,8 +186,8 @@ impl Route {
 /// How much of a message some calls take.
 #[derive(Clone, Copy)]
 pub(super) struct Load {
-    route: Route,
-    calls: usize,
+    pub route: Route,
+    pub calls: usize,
     bytes: usize,
 }
 

@@ -62,7 +62,7 @@ impl Client {
     pub(super) async fn call_to_hold(&self, call: Call) -> Result<(Answer, Option<Hold>)> {
         let replies = Replies::to(vec![call], self).next().await;
         let reply = replies.and_then(|mut replies| replies.pop()).ok_or(Error::Closed)?;
-        Ok((reply.answer?, reply.hold))
+        Ok((reply.answer?.into(), reply.hold))
     }
 
     /// For a call whose only good answer is `ok`.
@@ -94,7 +94,7 @@ impl Client {
             for Reply { number, answer, hold } in some {
                 hold.into_iter().for_each(Hold::settle);
                 if let Some(place) = all.get_mut(number) {
-                    *place = Some(read(answer?));
+                    *place = Some(read(answer?.into()));
                 }
             }
         }

@@ -2,10 +2,12 @@
 
 use std::fmt;
 
+use serde::Deserialize;
+
 use super::{
     Client, Error, Failure, Hold, Outcome, Receipt, Result, error::promised, jobs::encode,
 };
-use crate::protocol::{Call, Job, Key, State, Status, Token};
+use crate::protocol::{Call, Job, Json, Key, State, Status, Token};
 
 /// The answer to [`Client::start`].
 #[derive(Debug)]
@@ -32,6 +34,21 @@ impl Client {
     /// Asks to run a job that you took from a queue yourself. A [`Worker`](crate::Worker) does
     /// this for you. A job that the coordinator did not publish as JSON must name its
     /// [`queue`](Job::queue), so that it can be published again.
+    ///
+    /// ```no_run
+    /// # use warrener::{Admission, Client, Error, Failure, Job, Outcome};
+    /// # async fn example(client: Client, body: &[u8]) -> Result<(), Error> {
+    /// let job = Job::from_delivery(body)?;
+    /// if let Admission::Run(lease) = client.start(&job).await? {
+    ///     let ended = match job.payload_as::<Vec<u64>>() {
+    ///         Ok(numbers) => Outcome::done_with(numbers.iter().sum::<u64>()),
+    ///         Err(error) => Err(Failure::permanent(error)),
+    ///     };
+    ///     lease.report(ended).await?;
+    /// }
+    /// // Only now ack the delivery.
+    /// # Ok(()) }
+    /// ```
     pub async fn start(&self, job: impl Into<Job>) -> Result<Admission> {
         let (answer, hold) = self.call_to_hold(Call::Start { job: encode(job) }).await?;
         match (answer.status, hold) {
@@ -45,6 +62,20 @@ impl Client {
             (Status::Held, _) => Ok(Admission::Held),
             _ => Err(Error::unexpected(answer)),
         }
+    }
+}
+
+impl Job {
+    /// Reads a job from the body of a delivery, for [`Client::start`]. Fields that this version
+    /// does not know are kept, and sent back as they came.
+    pub fn from_delivery(body: &[u8]) -> Result<Job> {
+        Job::read_leniently(body)
+            .map_err(|error| Error::Invalid(format!("the delivery is not a job: {error}")))
+    }
+
+    /// Its payload as a `T`. A job without one has `null`, which suits an `Option`.
+    pub fn payload_as<'a, T: Deserialize<'a>>(&'a self) -> Result<T> {
+        Ok(serde_json::from_str(self.payload.as_ref().map_or("null", Json::text))?)
     }
 }
 
@@ -85,5 +116,17 @@ impl Lease {
 impl fmt::Debug for Lease {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Lease").field("key", &self.key()).field("token", &self.token()).finish()
+    }
+}
+
+#[test]
+fn a_delivery_from_a_newer_coordinator_goes_back_whole() {
+    let body = r#"{"url":"a","payload":[1],"ticket":"7","new":{"b":1.0}}"#;
+    let job = Job::from_delivery(body.as_bytes()).unwrap();
+    assert_eq!((&*job.url, job.payload_as::<[u8; 1]>().unwrap()), ("a", [1]));
+    assert_eq!(encode(&job).text(), body);
+    assert!(serde_json::from_str::<Job>(body).is_err());
+    for junk in ["[]", "{}", r#"{"url":"a","worker":7}"#] {
+        assert!(matches!(Job::from_delivery(junk.as_bytes()), Err(Error::Invalid(_))), "{junk}");
     }
 }

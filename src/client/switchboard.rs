@@ -1,7 +1,6 @@
 //! What a client's clones and its connection share: calls to send, calls sent, and claims held.
 
 use std::{
-    collections::VecDeque,
     iter,
     sync::{
         Arc, Mutex, MutexGuard, PoisonError,
@@ -11,17 +10,18 @@ use std::{
 };
 
 use dashmap::DashMap;
-use tokio::sync::{Notify, Semaphore, watch};
+use tokio::sync::{Semaphore, watch};
 use tokio_util::sync::CancellationToken;
 
 use super::{
     Error, Hold, Patience, Revocation, Sink,
     batch::Batch,
+    outbox::Outbox,
     parcel::{Parcel, Route},
 };
 use crate::{
     amqp::{Broker, Connection},
-    protocol::{Answer, Call, Namespace, Notice, Token},
+    protocol::{Answer, Brief, Call, Namespace, Notice, Token},
 };
 
 /// How many messages may await their first answer. A call finds a free place at once unless the
@@ -39,9 +39,7 @@ pub(super) struct Switchboard {
     pub closing: CancellationToken,
     pub closed: CancellationToken,
     pub holds: DashMap<Token, Arc<Revocation>>,
-    /// Bounded by its senders, who each wait for their replies.
-    outbox: Mutex<VecDeque<Parcel>>,
-    posted: Notify,
+    outbox: Outbox,
     window: Arc<Semaphore>,
     /// By correlation id.
     pending: DashMap<u64, Batch>,
@@ -64,8 +62,7 @@ impl Switchboard {
             closing: CancellationToken::new(),
             closed: CancellationToken::new(),
             holds: DashMap::with_shard_amount(4),
-            outbox: Mutex::default(),
-            posted: Notify::new(),
+            outbox: Outbox::default(),
             window: Arc::new(Semaphore::new(WINDOW)),
             pending: DashMap::with_shard_amount(4),
             next_id: AtomicU64::new(0),
@@ -79,9 +76,7 @@ impl Switchboard {
         sink: Option<&Sink>,
         patience: Patience,
     ) {
-        let parcels = Parcel::pack(calls, first, sink, patience);
-        lock(&self.outbox).extend(parcels);
-        self.posted.notify_one();
+        self.outbox.post(Parcel::pack(calls, first, sink, patience));
         if self.closed.is_cancelled() {
             self.fail(&Error::Closed, |_, _| true);
         }
@@ -89,28 +84,11 @@ impl Switchboard {
 
     /// Makes a batch of what has been posted, once there is some and it may go. Safe to cancel.
     pub async fn next_batch(&self) -> u64 {
-        loop {
-            let window = self.window.clone().acquire_owned().await;
-            let parcels = self.take_parcels();
-            match window {
-                Ok(window) if !parcels.is_empty() => {
-                    let id = self.next_id.fetch_add(1, Relaxed);
-                    self.pending.insert(id, Batch::new(parcels, window));
-                    return id;
-                }
-                _ => self.posted.notified().await,
-            }
-        }
-    }
-
-    fn take_parcels(&self) -> Vec<Parcel> {
-        let mut outbox = lock(&self.outbox);
-        let mut loads = outbox.iter().map(Parcel::load);
-        let totals = iter::successors(loads.next(), |&total| {
-            loads.next().filter(|&more| total.admits(more)).map(|more| total.plus(more))
-        });
-        let count = totals.count();
-        outbox.drain(..count).collect()
+        let window = self.window.clone().acquire_owned().await.ok();
+        let parcels = self.outbox.take().await;
+        let id = self.next_id.fetch_add(1, Relaxed);
+        self.pending.insert(id, Batch::new(parcels, window));
+        id
     }
 
     /// The batches that have gone unanswered for `after`, oldest first.
@@ -132,8 +110,7 @@ impl Switchboard {
     }
 
     pub fn is_idle(&self) -> bool {
-        let is_unsent = !lock(&self.outbox).is_empty();
-        !is_unsent && !self.pending.iter().any(|batch| batch.is_open())
+        self.outbox.is_empty() && !self.pending.iter().any(|batch| batch.is_open())
     }
 
     /// Takes an array of answers, one late answer with its index, or one for the whole message.
@@ -141,19 +118,20 @@ impl Switchboard {
         self.was_answered.store(true, Relaxed);
         let hold = |job, key, token| Hold::new(self.clone(), job, key, token);
         self.with_batch(id, |batch| {
+            let tasks = batch.waiting_tasks();
             let text =
                 str::from_utf8(body).map_or_else(|_| String::from_utf8_lossy(body), Into::into);
             let read = if text.trim_start().starts_with('[') {
-                serde_json::from_str::<Vec<Answer>>(&text)
-                    .map(|answers| batch.answer(0, answers.into_iter(), hold))
+                Brief::read_all(&text).map(|answers| batch.answer(0, answers.into_iter(), hold))
             } else {
                 serde_json::from_str::<Answer>(&text).map(|answer| match answer.index {
-                    Some(index) => batch.answer(index as usize, iter::once(answer), hold),
-                    None => batch.answer(0, iter::repeat(answer), hold),
+                    Some(index) => batch.answer(index as usize, iter::once(answer.into()), hold),
+                    None => batch.answer(0, iter::repeat(answer.into()), hold),
                 })
             };
-            if let Err(cause) = read {
-                batch.fail(&Error::unreadable(cause), |_, _| true);
+            match read {
+                Ok(()) => self.outbox.expect(tasks - batch.waiting_tasks()),
+                Err(cause) => batch.fail(&Error::unreadable(cause), |_, _| true),
             }
         });
     }
@@ -185,13 +163,8 @@ impl Switchboard {
             batch.fail(error, &picks);
             !batch.is_spent(now)
         });
-        let mut outbox = lock(&self.outbox);
-        let (failed, kept): (VecDeque<_>, _) =
-            outbox.drain(..).partition(|parcel| picks(parcel, false));
-        *outbox = kept;
-        // Failing can drop a claim, which posts its release.
-        drop(outbox);
-        for mut parcel in failed {
+        // Failing can drop a claim, which posts its release, so the outbox must not be locked.
+        for mut parcel in self.outbox.remove(|parcel| picks(parcel, false)) {
             parcel.fail(error);
         }
     }

@@ -19,6 +19,9 @@ use super::{
 ///
 /// Two jobs are the same work when their `worker`, `processor` and `url` agree.
 ///
+/// It serializes as the protocol's JSON. Deserializing refuses an unknown field, so that a typo
+/// never passes; read a job from a queue with [`from_delivery`](Job::from_delivery) instead.
+///
 /// ```
 /// use std::time::Duration;
 ///
@@ -73,9 +76,20 @@ pub struct Job {
     pub(crate) previous: Option<Json>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) flow: Option<Json>,
+    /// What a newer coordinator delivered with it, which goes back as it came.
+    #[serde(flatten, skip_deserializing)]
+    #[cfg_attr(test, schemars(skip))]
+    pub(crate) unknown: BTreeMap<String, Json>,
 }
 
 /// A message to publish in place of a job's JSON, for consumers with a format of their own.
+///
+/// ```
+/// use warrener::{Job, Raw};
+///
+/// let message = Raw::new("resize 42").content_type("text/plain").header("tenant", "acme");
+/// let job = Job::new("photo:42").queue("legacy.resize").raw(message);
+/// ```
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
@@ -86,6 +100,9 @@ pub struct Raw {
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub(crate) headers: BTreeMap<String, String>,
 }
+
+const FIELDS: &str = "url worker processor exact payload fresh_for lane delay at attempts backoff \
+    run_for retry_for priority run_again queue raw ticket previous flow";
 
 fn default_worker() -> String {
     "default".into()
@@ -119,6 +136,7 @@ impl Job {
             ticket: None,
             previous: None,
             flow: None,
+            unknown: BTreeMap::new(),
         }
     }
 
@@ -248,6 +266,14 @@ impl Job {
         Ok(job)
     }
 
+    /// Keeps the fields that this version does not know, instead of refusing them.
+    pub(crate) fn read_leniently(text: &[u8]) -> serde_json::Result<Job> {
+        let fields: BTreeMap<String, Json> = serde_json::from_slice(text)?;
+        let (known, unknown): (BTreeMap<_, _>, _) =
+            fields.into_iter().partition(|(name, _)| FIELDS.split(' ').any(|field| field == name));
+        Ok(Job { unknown, ..Json::of(&known).decode()? })
+    }
+
     /// Checks the rest, for calls that keep the job.
     pub(crate) fn check_options(&self) -> Result<(), Refusal> {
         let payload = self.payload.as_ref().map_or(0, Json::len);
@@ -360,9 +386,16 @@ pub(crate) fn check_name(field: &str, name: &str) -> Result<(), Refusal> {
 
 pub(crate) fn check_worker(worker: &str) -> Result<(), Refusal> {
     check_size("worker", worker.len(), limits::WORKER_BYTES)?;
-    let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"_.-".contains(&byte);
+    let allowed = |byte: u8| byte.is_ascii_alphanumeric() || matches!(byte, b'_' | b'.' | b'-');
     if worker.is_empty() || !worker.bytes().all(allowed) {
         return Err(Refusal::bad("`worker` names a queue, so use 1 to 100 of A-Z a-z 0-9 _ . -"));
     }
     Ok(())
+}
+
+#[test]
+fn the_list_of_fields_is_whole() {
+    let refusal = serde_json::from_str::<Job>(r#"{"new":1}"#).unwrap_err().to_string();
+    let expected = refusal.split('`').skip(3).step_by(2);
+    assert!(expected.eq(FIELDS.split(' ')), "{refusal}");
 }

@@ -1,6 +1,6 @@
 //! The hash that identifies a work.
 
-use std::{fmt, str::FromStr};
+use std::fmt;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use sha2::{Digest, Sha256};
@@ -22,13 +22,25 @@ impl Key {
         Key(hash.finalize().into())
     }
 
-    fn with_hex<T>(&self, using: impl FnOnce(&str) -> T) -> T {
+    // Neither way branches on a digit: a key's are random, and every answer has one.
+    pub(super) fn hex(&self) -> [u8; 64] {
+        let digit = |nibble: u8| nibble + if nibble < 10 { b'0' } else { b'a' - 10 };
         let mut digits = [0; 64];
         for (pair, byte) in digits.chunks_exact_mut(2).zip(self.0) {
-            pair[0] = b"0123456789abcdef"[usize::from(byte >> 4)];
-            pair[1] = b"0123456789abcdef"[usize::from(byte & 15)];
+            (pair[0], pair[1]) = (digit(byte >> 4), digit(byte & 15));
         }
-        using(str::from_utf8(&digits).unwrap_or_default())
+        digits
+    }
+
+    pub(crate) fn from_hex(text: &str) -> Option<Key> {
+        let digits: &[u8; 64] = text.as_bytes().try_into().ok()?;
+        let is_hex = digits.iter().fold(true, |all, digit| all & digit.is_ascii_hexdigit());
+        let nibbles = digits.map(|digit| (digit & 15) + 9 * (digit >> 6));
+        is_hex.then(|| Key(std::array::from_fn(|at| nibbles[2 * at] << 4 | nibbles[2 * at + 1])))
+    }
+
+    fn with_hex<T>(&self, using: impl FnOnce(&str) -> T) -> T {
+        using(str::from_utf8(&self.hex()).unwrap_or_default())
     }
 }
 
@@ -41,21 +53,6 @@ impl fmt::Display for Key {
 impl fmt::Debug for Key {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(self, f)
-    }
-}
-
-impl FromStr for Key {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Key, String> {
-        if text.len() != 64
-            || !text.bytes().fold(true, |all, digit| all & digit.is_ascii_hexdigit())
-        {
-            return Err(format!("expected {A_KEY}"));
-        }
-        // With no branch on each digit: a key's are random, and every answer has one.
-        let nibble = |at: usize| (text.as_bytes()[at] & 15) + 9 * (text.as_bytes()[at] >> 6);
-        Ok(Key(std::array::from_fn(|at| nibble(2 * at) << 4 | nibble(2 * at + 1))))
     }
 }
 
@@ -91,7 +88,7 @@ impl de::Visitor<'_> for HexOrBytes {
     }
 
     fn visit_str<E: de::Error>(self, text: &str) -> Result<Key, E> {
-        text.parse().map_err(E::custom)
+        Key::from_hex(text).ok_or_else(|| E::custom(format_args!("expected {A_KEY}")))
     }
 
     fn visit_bytes<E: de::Error>(self, bytes: &[u8]) -> Result<Key, E> {
@@ -103,7 +100,9 @@ impl de::Visitor<'_> for HexOrBytes {
 fn a_key_reads_back_from_its_hex_in_either_case() {
     let key = Key::of("crawler", "html", "https://example.org/");
     assert_eq!(key.to_string(), hex::encode(key.0));
-    assert_eq!(key.to_string().parse(), Ok(key));
-    assert_eq!(key.to_string().to_uppercase().parse(), Ok(key));
-    assert!("g".repeat(64).parse::<Key>().is_err() && "0".repeat(63).parse::<Key>().is_err());
+    assert_eq!(Key::from_hex(&key.to_string()), Some(key));
+    assert_eq!(Key::from_hex(&key.to_string().to_uppercase()), Some(key));
+    for bad in ["g".repeat(64), "0".repeat(63), "é".repeat(32)] {
+        assert_eq!(Key::from_hex(&bad), None);
+    }
 }

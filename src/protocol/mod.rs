@@ -2,6 +2,7 @@
 
 mod answer;
 mod body;
+mod brief;
 mod call;
 mod event;
 mod fields;
@@ -20,6 +21,7 @@ mod web;
 pub(crate) use answer::{Answer, Refusal, Status};
 pub use answer::{Counts, ErrorCode, FlowState, State};
 pub(crate) use body::{Body, depth};
+pub(crate) use brief::Brief;
 pub(crate) use call::{Call, Named};
 pub(crate) use event::Notice;
 pub use event::{Event, Holding};

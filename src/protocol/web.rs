@@ -53,7 +53,10 @@ fn plain_host(text: &str) -> Option<&str> {
             && !label.starts_with(b"xn--")
             && label.iter().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'))
     };
-    let is_kept = |byte: u8| byte.is_ascii_alphanumeric() || b"/-_.?=&,+~".contains(&byte);
+    let is_kept = |byte: u8| {
+        byte.is_ascii_alphanumeric()
+            || matches!(byte, b'/' | b'-' | b'.' | b',' | b'+' | b'_' | b'?' | b'=' | b'&' | b'~')
+    };
     let is_plain = host.as_bytes().split(|byte| *byte == b'.').all(is_label)
         && path.bytes().all(is_kept)
         && !path.as_bytes().windows(2).any(|pair| pair == b"/.");

@@ -85,6 +85,14 @@ impl Shelves {
         find(entries, key).ok().map(|at| entries[at].1.work(&self.routes))
     }
 
+    pub fn warm(&self, key: &Key) {
+        let entries = self.entries(Shelf::of(key));
+        let at = guess(entries.len(), key);
+        for near in [at.wrapping_sub(1), at, at + 1] {
+            std::hint::black_box(entries.get(near).map(|(key, _)| key.0[0]));
+        }
+    }
+
     /// Returns the work that was there.
     pub fn put(&mut self, key: Key, work: Option<&Work>) -> Option<Work> {
         let (aisle, shelf) = Shelf::of(&key).place();
@@ -134,13 +142,20 @@ impl Shelves {
     }
 }
 
-/// As a binary search answers. The key's next bits say nearly where it is, which spares the cache.
+/// The key's next bits say nearly where on its shelf it is.
+fn guess(len: usize, key: &Key) -> usize {
+    (usize::from(u16::from_be_bytes([key.0[2], key.0[3]])) * len) >> 16
+}
+
+/// As a binary search answers, but with fewer cache misses.
 fn find(entries: &[(Key, Slot)], key: &Key) -> Result<usize, usize> {
-    let mut at = (usize::from(u16::from_be_bytes([key.0[2], key.0[3]])) * entries.len()) >> 16;
-    while at > 0 && entries[at - 1].0 >= *key {
+    let head = |key: &Key| key.0.first_chunk().copied().map(u64::from_be_bytes);
+    let is_before = |other: &Key| head(other).cmp(&head(key)).then_with(|| other.cmp(key)).is_lt();
+    let mut at = guess(entries.len(), key);
+    while at > 0 && !is_before(&entries[at - 1].0) {
         at -= 1;
     }
-    while at < entries.len() && entries[at].0 < *key {
+    while at < entries.len() && is_before(&entries[at].0) {
         at += 1;
     }
     if entries.get(at).is_some_and(|(found, _)| found == key) { Ok(at) } else { Err(at) }

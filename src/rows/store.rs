@@ -104,6 +104,11 @@ impl Store {
         self.works.get(key)
     }
 
+    /// Starts bringing a work's row into the processor's cache.
+    pub fn warm(&self, key: &Key) {
+        self.works.warm(key);
+    }
+
     pub fn works_on(&self, shelf: Shelf) -> impl Iterator<Item = (Key, Cow<'_, Work>)> {
         self.works.on(shelf)
     }

@@ -1,5 +1,7 @@
 //! From a message to its answers: batches, and which rule takes which call.
 
+use std::collections::VecDeque;
+
 use super::{Effect, Envelope, Reply, Rules, Said, jobs::Given};
 use crate::{
     protocol::{Answer, Body, Call, Json, Refusal, Status, check_worker, limits},
@@ -9,10 +11,28 @@ use crate::{
 /// A call's answer, or `None` if it waits.
 pub(super) type Outcome = Result<Option<Answer>, Refusal>;
 
+const READ_AHEAD: usize = 32;
 /// Of an answer with a key and a state.
 const USUAL_ANSWER_BYTES: usize = 160;
 /// The longest `waiting`, less its `call_id`.
 const WAITING_BYTES: usize = r#"{"status":"waiting","call_id":""},"#.len();
+
+/// A call that has been read, and not yet applied.
+struct Read {
+    call: Result<Call, Refusal>,
+    /// The one work that it is about.
+    given: Result<Given, Refusal>,
+    call_id: Option<String>,
+    index: u32,
+}
+
+impl Read {
+    fn new(((call_id, call), index): ((Option<String>, Result<Call, Refusal>), u32)) -> Read {
+        let job = call.as_ref().ok().and_then(Call::job).cloned();
+        let given = job.ok_or_else(|| Refusal::bad("the call has no `job`")).and_then(Given::parse);
+        Read { call, given, call_id, index }
+    }
+}
 
 impl Rules {
     pub(super) fn on_calls(&mut self, envelope: &Envelope, body: Option<&[u8]>) {
@@ -30,17 +50,19 @@ impl Rules {
         let place = self.output.effects.len();
         let mut batch = Batch::new(body.call_id_bytes());
         let (mut lone, mut declares) = (None, Vec::new());
-        for ((call_id, call), index) in body.calls().zip(0..) {
+        let (mut calls, mut ahead) = (body.calls().zip(0..).map(Read::new), VecDeque::new());
+        while let Some(Read { call, given, call_id, index }) =
+            self.next_call(&mut calls, &mut ahead)
+        {
             if let Ok(Call::Declare { worker }) = &call {
                 declares.extend(check_worker(worker).is_ok().then(|| worker.clone()));
             }
             asker.call_id = call_id.as_deref().map(Name::from);
             asker.index = is_batch.then_some(index);
-            let job = call.as_ref().ok().and_then(Call::job).cloned();
-            let outcome = call.and_then(|call| self.on_call(call, &asker, envelope.is_admin));
+            let outcome =
+                call.and_then(|call| self.on_call(call, &given, &asker, envelope.is_admin));
             let answer = outcome.unwrap_or_else(|refusal| {
-                let key = job.and_then(|job| Given::parse(job).ok()).map(|given| given.key);
-                Some(Answer { key, ..refusal.into() })
+                Some(Answer { key: given.ok().map(|given| given.key), ..refusal.into() })
             });
             self.settle();
             self.totals.calls += 1;
@@ -61,7 +83,26 @@ impl Rules {
         }
     }
 
-    fn on_call(&mut self, call: Call, asker: &Asker, is_admin: bool) -> Outcome {
+    /// Reads calls some at a time, so that their rows are fetched from memory together.
+    fn next_call(
+        &self,
+        calls: impl Iterator<Item = Read>,
+        ahead: &mut VecDeque<Read>,
+    ) -> Option<Read> {
+        if ahead.is_empty() {
+            ahead.extend(calls.take(READ_AHEAD));
+            ahead.iter().flat_map(|read| &read.given).for_each(|given| self.store.warm(&given.key));
+        }
+        ahead.pop_front()
+    }
+
+    fn on_call(
+        &mut self,
+        call: Call,
+        given: &Result<Given, Refusal>,
+        asker: &Asker,
+        is_admin: bool,
+    ) -> Outcome {
         if call.is_admin() && !is_admin {
             let (op, exchange) = (call.op(), self.settings.namespace.admin());
             return Err(Refusal::bad(format!(
@@ -77,31 +118,31 @@ impl Rules {
         if let Some(answer) = self.turn_back(&call)? {
             return Ok(Some(answer));
         }
-        let given = |job: Json| Given::parse(job);
+        let given = || given.as_ref().map_err(Refusal::clone);
         let answer = match call {
-            Call::Request { job, wait } => {
-                return self.wish(Wish::Request, given(job)?, wait, asker);
+            Call::Request { wait, .. } => {
+                return self.wish(Wish::Request, given()?, wait, asker);
             }
-            Call::Submit { job, wait } => return self.wish(Wish::Submit, given(job)?, wait, asker),
-            Call::Result { job, wait } => return self.wish(Wish::Result, given(job)?, wait, asker),
-            Call::Start { job } => return self.wish(Wish::Start, given(job)?, None, asker),
-            Call::Queued { job, token } => self.queued(given(job)?.key, token, asker),
-            Call::Done { job, token, result } => self.done(&given(job)?, token, result, asker)?,
-            Call::Release { job, token } => self.release(given(job)?.key, token),
+            Call::Submit { wait, .. } => return self.wish(Wish::Submit, given()?, wait, asker),
+            Call::Result { wait, .. } => return self.wish(Wish::Result, given()?, wait, asker),
+            Call::Start { .. } => return self.wish(Wish::Start, given()?, None, asker),
+            Call::Queued { token, .. } => self.queued(given()?.key, token, asker),
+            Call::Done { token, result, .. } => self.done(given()?, token, result, asker)?,
+            Call::Release { token, .. } => self.release(given()?.key, token),
             Call::Declare { worker } => self.declare(&worker)?,
-            Call::Throttled { job, token, retry_after } => {
-                self.throttled(given(job)?.key, token, retry_after.as_ref())
+            Call::Throttled { token, retry_after, .. } => {
+                self.throttled(given()?.key, token, retry_after.as_ref())
             }
-            Call::Fail { job, token, error, permanent } => {
-                self.fail(given(job)?.key, token, &error, permanent == Some(true))
+            Call::Fail { token, error, permanent, .. } => {
+                self.fail(given()?.key, token, &error, permanent == Some(true))
             }
-            Call::Cancel { job } => self.cancel(given(job)?.key),
-            Call::Forget { job } => self.forget(given(job)?.key),
-            Call::Replay { job } => self.replay(given(job)?.key)?,
+            Call::Cancel { .. } => self.cancel(given()?.key),
+            Call::Forget { .. } => self.forget(given()?.key),
+            Call::Replay { .. } => self.replay(given()?.key)?,
             Call::Limit { lane, rate, concurrency } => self.limit(&lane, rate, concurrency)?,
             Call::Pause { lane, r#for } => self.pause(&lane, r#for)?,
             Call::Resume { lane } => self.resume(&lane)?,
-            Call::Inspect { job } => self.inspect(given(job)?.key),
+            Call::Inspect { .. } => self.inspect(given()?.key),
             Call::Ping {} => self.ping(),
             Call::Stats {} => self.stats(),
             Call::Chain { id, jobs, then } => self.chain(&id, jobs, then)?,
@@ -113,7 +154,7 @@ impl Rules {
             Call::CancelFlow { id } => self.cancel_flow(&id)?,
             Call::ForgetFlow { id } => self.forget_flow(&id)?,
             Call::Schedule { name, cron, every, zone, job } => {
-                self.schedule(&name, super::calendar::when(cron, every, zone)?, given(job)?)?
+                self.schedule(&name, super::calendar::when(cron, every, zone)?, Given::parse(job)?)?
             }
             Call::Unschedule { name } => self.unschedule(&name)?,
             Call::Status {} => self.status(),
@@ -193,8 +234,7 @@ impl Batch {
     }
 
     fn write(&mut self, answer: &Answer) {
-        // Writing to a vector cannot fail.
-        let _ = serde_json::to_writer(&mut self.bytes, answer);
+        answer.write(&mut self.bytes);
         self.bytes.push(b',');
     }
 

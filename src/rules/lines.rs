@@ -19,7 +19,7 @@ impl Rules {
     pub(super) fn wish(
         &mut self,
         wish: Wish,
-        given: Given,
+        given: &Given,
         wait: Option<Span>,
         asker: &Asker,
     ) -> Outcome {
@@ -33,7 +33,7 @@ impl Rules {
             return Err(Refusal::new(ErrorCode::NeedsReplyQueue, message));
         }
         if matches!(wish, Wish::Submit | Wish::Start) {
-            self.check_job(&given, wish == Wish::Start)?;
+            self.check_job(given, wish == Wish::Start)?;
         }
         if let Some(id) = self.place_of(key, asker) {
             // Resent, perhaps in another batch: the answer goes to its newest address.
@@ -44,7 +44,7 @@ impl Rules {
             }
             return Ok(None);
         }
-        if let Some(answer) = self.try_wish(wish, &given, asker)? {
+        if let Some(answer) = self.try_wish(wish, given, asker)? {
             return Ok(Some(answer));
         }
         let wait = wait.unwrap_or(DEFAULT_WAIT);
@@ -61,7 +61,7 @@ impl Rules {
         let job = if matches!(wish, Wish::Request | Wish::Result) {
             given.without_load()
         } else {
-            given.text
+            given.text.clone()
         };
         self.put_waiter(
             id,

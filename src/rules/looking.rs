@@ -192,7 +192,7 @@ impl Rules {
     ) -> Result<Answer, Refusal> {
         let place = |cursor: &str| {
             let (since, key) = cursor.split_once('-')?;
-            Some((Time(since.parse().ok()?), key.parse().ok()?))
+            Some((Time(since.parse().ok()?), Key::from_hex(key)?))
         };
         let from = cursor(after, place)?.map_or(Bound::Unbounded, Bound::Excluded);
         let dead = self.dead.range((from, Bound::Unbounded)).filter_map(|&(since, key)| {

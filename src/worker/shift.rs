@@ -247,6 +247,7 @@ impl Shift {
     }
 
     fn take_reply(&mut self, Reply { number, answer, hold }: Reply) -> Result<(), Error> {
+        let answer = answer.map(Answer::from);
         match self.calls.asked.remove(&number) {
             Some(Asked::Declare) => {
                 Receipt::read(answer?)?;

@@ -116,7 +116,7 @@ async fn a_report_never_fails_for_its_result() {
 async fn a_consumer_of_its_own_starts_and_reports() {
     let (warren, client) = serving().await;
     let consumer = warren.caller().work_as("default", 10);
-    let delivered = || serde_json::from_slice::<Job>(&consumer.take().body).unwrap();
+    let delivered = || Job::from_delivery(&consumer.take().body).unwrap();
     client.submit(Job::new("a").lane("shop")).await.unwrap();
 
     let Ok(Admission::Run(dropped)) = client.start(delivered()).await else { panic!() };
