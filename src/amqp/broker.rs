@@ -56,6 +56,12 @@ impl Broker {
         self.with_nodes(|node| node.vhost = vhost.to_owned())
     }
 
+    /// Makes the first node the last to be tried.
+    pub fn rotate(&mut self) {
+        let first = self.nodes.len().min(1);
+        self.nodes.rotate_left(first);
+    }
+
     fn with_nodes(mut self, change: impl FnMut(&mut AMQPUri)) -> Broker {
         self.nodes.iter_mut().for_each(change);
         self

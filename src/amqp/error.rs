@@ -6,9 +6,7 @@ use lapin::ErrorKind;
 /// No variant ever holds a URL, so none can show a password.
 #[derive(Clone, Debug, thiserror::Error)]
 pub(crate) enum Error {
-    #[error(
-        "cannot reach RabbitMQ at {nodes}: {cause}; check that it runs, and the AMQP URL's scheme, host and port"
-    )]
+    #[error("cannot reach RabbitMQ at {nodes}: {cause}; {}", cure(cause))]
     Unreachable { nodes: String, cause: String },
     /// The login, or the right to a resource.
     #[error(
@@ -24,6 +22,19 @@ pub(crate) enum Error {
     Lost(String),
     #[error("{0}")]
     Invalid(String),
+}
+
+pub(crate) fn is_about_tls(cause: &str) -> bool {
+    ["certificate", "alert"].iter().any(|word| cause.to_lowercase().contains(word))
+}
+
+fn cure(cause: &str) -> &'static str {
+    if is_about_tls(cause) {
+        "check the TLS authority, the client's certificate and key, and that the URL's host is on \
+         the broker's certificate"
+    } else {
+        "check that it runs, and the AMQP URL's scheme, host and port"
+    }
 }
 
 impl From<lapin::Error> for Error {

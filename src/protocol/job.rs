@@ -32,6 +32,7 @@ use super::{
 /// ```
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
+#[cfg_attr(test, schemars(description = "A work, with its payload and options."))]
 #[serde(deny_unknown_fields)]
 pub struct Job {
     /// Any text that names the thing: a URL, or `invoice:42`.
@@ -92,6 +93,7 @@ pub struct Job {
 /// ```
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
+#[cfg_attr(test, schemars(description = "A message to publish in place of a job's JSON."))]
 #[serde(deny_unknown_fields)]
 pub struct Raw {
     body: String,

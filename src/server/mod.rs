@@ -85,7 +85,7 @@ pub(crate) async fn run(
 ) -> Result<(), Error> {
     let (hints, listening) = hints::listen(&config);
     tokio::select! {
-        ended = serve(&config, hints, &health, &stop) => ended,
+        ended = serve(config.clone(), hints, &health, &stop) => ended,
         () = async { stop.cancelled().await; sleep(HAND_OVER_WITHIN).await } => Ok(()),
         never = listening => never,
         never = keep_topology(&config) => never,
@@ -94,15 +94,16 @@ pub(crate) async fn run(
 
 /// One session after another. Each replays the journal afresh, because its tail may have been lost.
 async fn serve(
-    config: &Config,
+    mut config: Config,
     mut hints: hints::Hints,
     health: &watch::Sender<Health>,
     stop: &CancellationToken,
 ) -> Result<(), Error> {
     let (mut retry, mut has_been_in) = (Retry::default(), false);
-    while let Some(opened) = stop.run_until_cancelled(Session::open(config)).await {
-        let error = match opened {
-            Ok(mut session) => {
+    loop {
+        let error = match stop.run_until_cancelled(Session::open(&config)).await {
+            None => break,
+            Some(Ok(mut session)) => {
                 has_been_in = true;
                 let Err(error) = session.run(&mut hints, health, stop).await else {
                     break;
@@ -112,7 +113,7 @@ async fn serve(
                 }
                 error
             }
-            Err(error) => error,
+            Some(Err(error)) => error,
         };
         health.send_replace(Health::default());
         match error {
@@ -121,6 +122,10 @@ async fn serve(
             Error::Broker(amqp::Error::Refused(_)) if !has_been_in => return Err(error),
             _ if retry.is_first() => warn!("{error}; trying again"),
             _ => debug!("{error}"),
+        }
+        // A node can take connections and still be of no use, as one without the journal is.
+        if !retry.is_first() {
+            config.broker.rotate();
         }
         stop.run_until_cancelled(retry.pause()).await;
     }

@@ -69,7 +69,13 @@ impl Stream {
         let how =
             Consume { queue: &self.queue, tag: &self.consumer_tag, prefetch: Some(PREFETCH), from };
         let channel = self.connection.channel().await?;
-        let consumer = channel.consume(how).await?;
+        let consumer = channel.consume(how).await.map_err(|error| match error {
+            amqp::Error::Differs(why) if why.contains("replica") => amqp::Error::Differs(format!(
+                "{why}; use another node, or run `rabbitmq-streams add_replica {} NODE`",
+                self.queue
+            )),
+            other => other,
+        })?;
         self.subscription = Some(Subscription { channel, consumer, taken: 0, acked: 0 });
         Ok(())
     }

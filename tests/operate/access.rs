@@ -32,6 +32,8 @@ fn tls_takes_good_certificates_and_no_others() {
     assert_has(&secure.sh(&format!("doctor {good}")).stdout, "RabbitMQ ");
 
     let misnamed = Warren::at(&tls_url("127.0.0.1"), &plain.namespace);
+    let refusal = misnamed.sh(&format!("submit a:2 {good}")).stderr;
+    assert_has(&refusal, "the URL's host is on the broker's certificate");
     let refusals = [
         (&secure, certificates("other", "good")),
         (&secure, certificates("good", "other")),

@@ -89,11 +89,27 @@ fn replicas(node: &Node, queue: &str) -> Option<(String, usize)> {
     Some((queue["leader"].as_str()?.into(), queue["online"].as_array()?.len()))
 }
 
+/// Part of the test below, to spare the start of another cluster.
+fn a_node_without_the_journal_is_passed_over(with: &Node, without: &Node) {
+    Warren::at(&with.url(), "thin").spawn(&["serve"]).await_log("leading");
+    let node = without.name();
+    let remove =
+        format!(r#"rabbit_stream_queue:delete_replica(<<"/">>, <<"thin.journal">>, '{node}')."#);
+    eventually("the replica is removed", || {
+        let _ = with.ctl(&["eval", &remove]);
+        replicas(with, "thin.journal").is_some_and(|(_, online)| online == 2)
+    });
+    let coordinator = Warren::at(&[without.url(), with.url()].join(","), "thin").spawn(&["serve"]);
+    coordinator.await_log("rabbitmq-streams add_replica thin.journal");
+    coordinator.await_log("leading");
+}
+
 #[test]
 fn losing_the_inboxs_node_and_then_the_journals_loses_no_answer_and_grants_no_key_twice() {
     let first = Node::options().events().clustered().start().unwrap();
     let [second, third] = [(); 2].map(|()| Node::options().events().join(&first).start().unwrap());
     let nodes = [first, second, third];
+    a_node_without_the_journal_is_passed_over(&nodes[0], &nodes[2]);
     let warren = Warren::at(&nodes.each_ref().map(Node::url).join(","), "warrener");
     for role in ["leading", "standing by"] {
         warren.spawn(&[&["serve"], LONG_CLAIMS].concat()).await_log(role);

@@ -7,7 +7,7 @@ use tokio::time::{sleep, timeout};
 
 use super::{Finding, Patient};
 use crate::{
-    amqp::{self, Broker, Error, Message},
+    amqp::{self, Broker, Error, Message, is_about_tls},
     protocol::listing::Overview,
 };
 
@@ -55,10 +55,6 @@ fn is_a_hang_up(cause: &str) -> bool {
     ["reset", "broken pipe", "abort", "closed", "eof", "end of file", "not connected"]
         .iter()
         .any(|word| cause.contains(word))
-}
-
-fn is_about_tls(cause: &str) -> bool {
-    ["certificate", "alert"].iter().any(|word| cause.to_lowercase().contains(word))
 }
 
 pub(super) async fn version(node: &Broker) -> Result<Vec<Finding>> {
@@ -124,7 +120,10 @@ pub(super) async fn events(patient: &Patient, leader: Option<&Overview>) -> Resu
             (Ok(()), None) => Finding::ok(format!("the event plugin is on, in the vhost {vhost}")),
             (Ok(()), Some(_)) => Finding::warning(
                 format!("the event plugin is on, but the leader does not hear it: {DEAF}"),
-                format!("let the coordinator's user read {EVENT_EXCHANGE} in the vhost {vhost}"),
+                format!(
+                    "let the coordinator's user read {EVENT_EXCHANGE} in the vhost {vhost}; if it \
+                     may, wait a minute, which is how often a coordinator looks for the plugin"
+                ),
             ),
             (Err(Error::Refused(_)), _) if vhost != own => Finding::warning(
                 format!(

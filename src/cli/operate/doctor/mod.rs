@@ -36,8 +36,8 @@ pub(crate) struct Args {
     #[arg(long = "as", env = "WARRENER_DOCTOR_AS", default_value = "operator")]
     role: Role,
 
-    /// The management API, which alone shows policies and replicas. It gets the AMQP user and
-    /// password, unless this URL has its own
+    /// The management API, which alone shows policies. It gets the AMQP user and password,
+    /// unless this URL has its own
     #[arg(long, env = "WARRENER_MANAGEMENT_URL", hide_env_values = true, value_name = "URL")]
     management_url: Option<String>,
 }

@@ -63,7 +63,7 @@ impl Args {
         let mut file = DurableFile::create(path)?;
         let entries = self.export(global, &mut file).await?;
         file.commit()?;
-        let words = format!("Wrote {} to {}.", counted(entries, "line"), path.display());
+        let words = format!("Wrote {} to {}.", counted(entries, "item"), path.display());
         Output::new(global).say(&json!({ "exported": entries }), words)
     }
 
