@@ -18,7 +18,7 @@ use sha2::{Digest, Sha256};
 use support::{Port, Process, Scratch, Warren, eventually_some};
 use targets::Targets;
 
-const ROUNDS: usize = 3;
+const ROUNDS: usize = 5;
 /// As in `warrener bench`.
 const BATCH: usize = 1_000;
 const BATCHES_AT_ONCE: usize = 3;
