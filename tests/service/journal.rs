@@ -202,10 +202,15 @@ fn a_journal_that_a_policy_trimmed_stops_a_new_coordinator_and_repair_keeps_the_
 
 #[test]
 fn a_deleted_journal_is_declared_again_empty_and_tokens_still_rise() {
-    let warren = Warren::serving();
-    let caller = warren.caller();
+    let warren = Warren::new();
+    let (first, caller) = (warren.serve(&[]), warren.caller());
     let before = caller.ask("request", &job("a"), "granted");
     caller.ask("done", &job("a"), "ok");
+    // A handover acks those calls. Unacked, they would be repeated into the new journal.
+    first.terminate();
+    first.wait().success();
+    warren.serve(&[]);
+    assert_eq!(caller.state(&job("a")), "done");
 
     caller.delete(&warren.name("journal"));
     let after = caller.ask("request", &job("a"), "granted");
