@@ -3,7 +3,10 @@
 use std::{
     collections::HashSet,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::Duration,
 };
+
+use tokio::time::sleep;
 
 use super::Config;
 use crate::{
@@ -15,6 +18,9 @@ use crate::{
 };
 
 const REMEMBERED: usize = 10_000;
+/// If a deleted queue is back before RabbitMQ 3.10 has cancelled its consumers, they stay
+/// subscribed, and whatever is sent to them never arrives.
+const STAY_DELETED_FOR: Duration = Duration::from_secs(1);
 
 pub(super) struct Queues {
     /// It never publishes, so a worker can get its queue during an alarm.
@@ -42,6 +48,10 @@ impl Queues {
         let stripe = crc32fast::hash(worker.as_bytes()) as usize % self.declaring.len();
         let _alone = self.declaring[stripe].lock().await;
         let queue = Queue::work(&self.namespace, worker);
+        let was_declared = self.declared().contains(worker);
+        if was_declared && self.count(&queue.name).await?.is_none() {
+            sleep(STAY_DELETED_FOR).await;
+        }
         topology::ensure(&*self.link.connection().await?, &queue).await?;
         let mut declared = self.declared();
         if declared.len() == REMEMBERED {
@@ -58,9 +68,13 @@ impl Queues {
 
     /// How many messages are ready. A queue that does not exist has none.
     pub async fn measure(&self, queue: &str) -> amqp::Result<u32> {
+        Ok(self.count(queue).await?.unwrap_or(0))
+    }
+
+    async fn count(&self, queue: &str) -> amqp::Result<Option<u32>> {
         match self.link.channel().await?.measure(queue).await {
-            Err(amqp::Error::NotFound(why)) if why.contains("no queue") => Ok(0),
-            measured => measured.map(|(ready, _)| ready),
+            Err(amqp::Error::NotFound(why)) if why.contains("no queue") => Ok(None),
+            measured => measured.map(|(ready, _)| Some(ready)),
         }
     }
 
