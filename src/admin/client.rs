@@ -6,7 +6,10 @@ use serde::de::DeserializeOwned;
 
 use crate::{
     amqp::Broker,
-    client::{Client, Error},
+    client::{
+        Client, Error,
+        bulk::{Bulk, Part},
+    },
     protocol::{
         Answer, Call, LaneFilter, Namespace, State, Status, limits,
         listing::{Lane, Overview},
@@ -44,6 +47,11 @@ impl AdminClient {
     /// kept.
     pub async fn ask_all(&self, calls: Vec<Call>) -> Result<Vec<Answer>> {
         Ok(self.0.call_all(calls).await?.into_iter().map(without_ids).collect())
+    }
+
+    /// Likewise, for submits.
+    pub async fn submit_all(&self, jobs: Part) -> Result<Vec<Answer>> {
+        Ok(self.0.call_part(Bulk::Submit, jobs, without_ids).await?)
     }
 
     pub async fn overview(&self) -> Result<Overview> {

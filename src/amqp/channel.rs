@@ -99,6 +99,11 @@ impl Channel {
         self.write(messages, None).await.map(drop)
     }
 
+    /// Frees the returned messages, which lapin keeps for a channel that has no confirms.
+    pub fn forget_returns(&self) {
+        self.inner.wait_for_confirms().now_or_never();
+    }
+
     /// Publishes as mandatory, and waits for each message's outcome. Only one such call may be in
     /// flight on a channel, and a channel whose call was abandoned must be dropped.
     pub async fn publish_confirmed(&self, messages: &[Message]) -> Result<Vec<Confirmation>> {
@@ -151,7 +156,6 @@ impl Channel {
         messages: &[Message],
         first_id: Option<u64>,
     ) -> Result<Vec<PublisherConfirm>> {
-        let options = BasicPublishOptions { mandatory: first_id.is_some(), immediate: false };
         let mut publishes = Vec::with_capacity(messages.len());
         for (message, index) in messages.iter().zip(0..) {
             let mut properties = message.properties()?;
@@ -159,7 +163,9 @@ impl Channel {
                 properties = properties.with_message_id((first + index).to_string().into());
             }
             let (exchange, key) = (short(&message.exchange)?, short(&message.routing_key)?);
-            let body = &message.body;
+            let mandatory = message.mandatory || first_id.is_some();
+            let (options, body) =
+                (BasicPublishOptions { mandatory, immediate: false }, &message.body);
             publishes.push(self.inner.basic_publish(exchange, key, options, body, properties));
         }
         write_all(publishes).await

@@ -11,7 +11,7 @@ use amq_protocol::{
 };
 use async_rs::{Runtime, Tokio, util::RuntimeParts};
 use lapin::ConnectionProperties;
-use tokio::{runtime::Handle, time::timeout};
+use tokio::{runtime::Handle, sync::watch, time::timeout};
 
 use super::{
     Broker, Channel, Error, Result,
@@ -90,6 +90,11 @@ impl Connection {
 
     pub fn is_open(&self) -> bool {
         self.inner.status().connected()
+    }
+
+    /// The routing key of the last mandatory message that no queue took.
+    pub fn returns(&self) -> watch::Receiver<String> {
+        self.control.returned.subscribe()
     }
 
     /// Whether a memory or disk alarm has stopped its publishes.

@@ -9,7 +9,7 @@ use std::collections::HashSet;
 
 use amq_protocol::{
     frame::{AMQPContentHeader, AMQPFrame, WriteContext, gen_frame, parse_frame},
-    protocol::{BasicProperties, constants},
+    protocol::{AMQPClass, BasicProperties, basic::AMQPMethod, constants},
     types::{AMQPValue, FieldTable},
 };
 
@@ -20,6 +20,7 @@ const PREAMBLE_BYTES: usize = 7;
 /// Above any honest properties, and below the smallest frame limit that RabbitMQ suggests.
 const MAX_HEADER_BYTES: usize = 100_000;
 const BASIC_CLASS: u16 = 60;
+const BASIC_RETURN: [u8; 4] = [0, 60, 0, 50];
 const BASIC_DELIVER: [u8; 4] = [0, 60, 0, 60];
 
 pub(super) struct FrameFilter {
@@ -41,6 +42,21 @@ impl FrameFilter {
 
     pub fn begins_content(frame: &[u8]) -> bool {
         frame.first() == Some(&constants::FRAME_HEADER)
+    }
+
+    /// The routing key, if the frame says that a message was returned.
+    pub fn returned_key(frame: &[u8]) -> Option<String> {
+        if frame.first() != Some(&constants::FRAME_METHOD)
+            || !frame.get(PREAMBLE_BYTES..)?.starts_with(&BASIC_RETURN)
+        {
+            return None;
+        }
+        match parse_frame(frame).ok()?.1 {
+            AMQPFrame::Method(_, AMQPClass::Basic(AMQPMethod::Return(it))) => {
+                Some(it.routing_key.to_string())
+            }
+            _ => None,
+        }
     }
 
     /// Appends what lapin should see of one whole frame. Returns the size of the body that it

@@ -20,6 +20,8 @@ pub(crate) struct Message {
     pub kind: Option<&'static str>,
     pub headers: Vec<(String, String)>,
     pub persistent: bool,
+    /// The broker returns it if no queue takes it. A confirmed publish always asks for that.
+    pub mandatory: bool,
     pub expiration: Option<Duration>,
 }
 

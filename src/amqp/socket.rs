@@ -16,6 +16,7 @@ use amq_protocol::tcp::AsyncTcpStream;
 use async_rs::{Tokio, traits::Reactor};
 use futures_io::{AsyncRead, AsyncWrite};
 use futures_util::{Stream, task::AtomicWaker};
+use tokio::sync::watch;
 
 use super::filter::FrameFilter;
 use crate::protocol::limits;
@@ -61,6 +62,8 @@ pub(super) struct ReadControl {
     max_buffered_bytes: u64,
     is_cut: AtomicBool,
     reader: AtomicWaker,
+    /// The routing key of the last message returned. lapin tells of those only through confirms.
+    pub returned: watch::Sender<String>,
 }
 
 impl ReadControl {
@@ -70,6 +73,7 @@ impl ReadControl {
             max_buffered_bytes: limits.max_buffered_bytes,
             is_cut: AtomicBool::new(false),
             reader: AtomicWaker::new(),
+            returned: watch::Sender::default(),
         })
     }
 
@@ -118,6 +122,9 @@ impl Socket {
             if FrameFilter::begins_content(frame) && self.control.is_full() {
                 open = false;
                 break;
+            }
+            if let Some(routing_key) = FrameFilter::returned_key(frame) {
+                self.control.returned.send_replace(routing_key);
             }
             let announced = self.filter.pass(frame, &mut self.screened);
             self.control.buffered_bytes.fetch_add(announced, SeqCst);

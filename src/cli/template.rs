@@ -137,6 +137,11 @@ impl Template {
         self.fill(&Json::of(&BTreeMap::from([("url", url)])), |_| true)
     }
 
+    /// The fields alone, as one object.
+    pub fn shared(&self) -> Json {
+        Json::of(&BTreeMap::from_iter(self.0.iter().map(|(name, value)| (name, value))))
+    }
+
     pub fn job(&self, item: &Item) -> Json {
         match item {
             Item::Url(url) => self.url(url),

@@ -6,7 +6,11 @@ use futures_util::{Stream, StreamExt, stream};
 use serde::Serialize;
 
 use super::{
-    ClaimGuard, Client, Error, Reply, Result, encode, error::required, outcome::Sendable,
+    ClaimGuard, Client, Error, Reply, Result,
+    bulk::{Bulk, Part},
+    encode,
+    error::required,
+    outcome::Sendable,
     replies::Replies,
 };
 use crate::protocol::{Answer, Call, Job, Key, State, Status, Token};
@@ -103,7 +107,7 @@ impl Client {
         token: Option<Token>,
         result: impl Serialize,
     ) -> Result<Receipt> {
-        Receipt::read(self.call(Sendable::of(result)?.done(encode(job), token)).await?)
+        Receipt::read(self.call(Sendable::of(result)?.done(Some(encode(job)), None, token)).await?)
     }
 
     /// Marks many works as done. If one is refused, the others still count.
@@ -111,10 +115,8 @@ impl Client {
         &self,
         jobs: impl IntoIterator<Item: Into<Job>>,
     ) -> impl Future<Output = Result<()>> + Send {
-        let done =
-            |job| Call::Done { job: encode(job), token: None, result: None, result_dropped: None };
-        let calls = jobs.into_iter().map(done).collect();
-        async { self.read_all(calls, Receipt::read).await.map(drop) }
+        let parts = Part::split(jobs);
+        async { self.read_all(Bulk::Done, parts, Receipt::read).await.map(drop) }
     }
 
     fn verdict(&self, answer: Answer, guard: Option<ClaimGuard>) -> Result<Verdict> {

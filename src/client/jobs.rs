@@ -4,7 +4,12 @@ use std::fmt;
 
 use serde::Deserialize;
 
-use super::{Client, Duplicate, Error, Result, encode, error::required};
+use super::{
+    Client, Duplicate, Error, Result,
+    bulk::{Bulk, Part},
+    encode,
+    error::required,
+};
 use crate::protocol::{Answer, Call, Job, Json, Key, State, Status};
 
 /// The answer to [`Client::submit`]. Either way, the work will be done or has been.
@@ -57,8 +62,7 @@ impl Client {
         &self,
         jobs: impl IntoIterator<Item: Into<Job>>,
     ) -> impl Future<Output = Result<Vec<Submission>>> + Send {
-        let calls = jobs.into_iter().map(|job| Call::Submit { job: encode(job), wait: self.wait });
-        self.read_all(calls.collect(), Submission::read)
+        self.read_all(Bulk::Submit, Part::split(jobs), Submission::read)
     }
 
     /// Waits for a work to end, for as long as [`with_wait`](Client::with_wait) says.

@@ -2,6 +2,7 @@
 //!
 //! The [`tracker`] keeps the calls and the claims, and the [`session`] moves its messages.
 
+pub(crate) mod bulk;
 mod claims;
 mod connect;
 mod error;

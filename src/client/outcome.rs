@@ -5,7 +5,7 @@ use std::{error::Error as StdError, fmt, time::Duration};
 use serde::Serialize;
 
 use super::ClaimGuard;
-use crate::protocol::{Call, Job, Json, Span, Token, clip, depth, limits};
+use crate::protocol::{Call, Job, Json, Key, Span, Token, clip, depth, limits};
 
 /// How a run ended, unless it [failed](Failure).
 #[derive(Clone, Debug, PartialEq)]
@@ -86,6 +86,11 @@ impl Outcome {
         self
     }
 
+    /// Whether it pauses the job's lane.
+    pub(crate) fn pauses_lane(&self) -> bool {
+        !matches!(self.0, Kind::Done { .. } | Kind::Released)
+    }
+
     /// Whether the work is done.
     pub fn is_done(&self) -> bool {
         matches!(self.0, Kind::Done { .. })
@@ -132,13 +137,12 @@ impl Sendable {
         Ok(Sendable::Kept((result.text() != "null").then_some(result)))
     }
 
-    pub fn done(self, job: Json, token: Option<Token>) -> Call {
-        match self {
-            Sendable::Kept(result) => Call::Done { job, token, result, result_dropped: None },
-            Sendable::Dropped => {
-                Call::Done { job, token, result: None, result_dropped: Some(true) }
-            }
-        }
+    pub fn done(self, job: Option<Json>, key: Option<Key>, token: Option<Token>) -> Call {
+        let (result, result_dropped) = match self {
+            Sendable::Kept(result) => (result, None),
+            Sendable::Dropped => (None, Some(true)),
+        };
+        Call::Done { job, key, token, result, result_dropped }
     }
 }
 
@@ -178,24 +182,28 @@ impl fmt::Display for Failure {
 impl ClaimGuard {
     /// The call that reports how this claim's run ended.
     pub(crate) fn report(&self, ended: Result<Outcome, Failure>) -> Call {
-        let (job, token) = (self.job.clone(), self.token);
+        let (job, key, token) = (None, Some(self.key), self.token);
         match ended.map(|outcome| outcome.0) {
             Ok(Kind::Done { result, fresh_for }) => {
-                let job = fresh_for.map_or(job, |span| {
+                let amended = fresh_for.map(|span| {
                     Job::amend(&self.job, &["fresh_for"], &[("fresh_for", Json::of(&span).text())])
                 });
-                result.done(job, Some(token))
+                // Once the claim has gone, the coordinator may know nothing more of the job.
+                let job = amended
+                    .or_else(|| self.revocation.signal.is_cancelled().then(|| self.job.clone()));
+                let key = key.filter(|_| job.is_none());
+                result.done(job, key, Some(token))
             }
             Ok(Kind::Throttled { retry_after }) => {
-                Call::Throttled { job, token, retry_after, pause: None }
+                Call::Throttled { job, key, token, retry_after, pause: None }
             }
             #[cfg(feature = "cli")]
             Ok(Kind::Paused { reason }) => {
-                Call::Throttled { job, token, retry_after: None, pause: Some(reason) }
+                Call::Throttled { job, key, token, retry_after: None, pause: Some(reason) }
             }
             Ok(Kind::Released) => self.release(),
             Err(Failure { error, is_permanent }) => {
-                Call::Fail { job, token, error, permanent: is_permanent.then_some(true) }
+                Call::Fail { job, key, token, error, permanent: is_permanent.then_some(true) }
             }
         }
     }

@@ -70,23 +70,11 @@ impl Client {
         if answer.status == Status::Ok { Ok(answer) } else { Err(Error::unexpected(answer)) }
     }
 
-    /// Makes every call, even if some are refused. The error is the first, and names its index.
-    pub(super) async fn read_all<T>(
+    pub(super) async fn call_each<T>(
         &self,
         calls: Vec<Call>,
-        read: fn(Answer) -> Result<T>,
+        read: fn(Answer) -> T,
     ) -> Result<Vec<T>> {
-        let placed = |(index, read): (usize, Result<T>)| match read {
-            Err(Error::Refused { code, message }) => Err(Error::Refused {
-                code,
-                message: format!("the job at index {index}: {message}"),
-            }),
-            other => other,
-        };
-        self.call_each(calls, read).await?.into_iter().enumerate().map(placed).collect()
-    }
-
-    async fn call_each<T>(&self, calls: Vec<Call>, read: fn(Answer) -> T) -> Result<Vec<T>> {
         let mut all: Vec<Option<T>> = calls.iter().map(|_| None).collect();
         let mut replies = Replies::to(calls, self);
         while let Some(some) = replies.next().await {

@@ -51,7 +51,7 @@ impl Client {
     /// ```
     pub async fn start(&self, job: impl Into<Job>) -> Result<Admission> {
         let (answer, guard) =
-            self.call_for_claim(Call::Start { job: encode(job), keep: None }).await?;
+            self.call_for_claim(Call::Start { job: encode(job), keep: None, early: None }).await?;
         match (answer.status, guard) {
             (Status::Run, Some(guard)) => Ok(Admission::Run(Lease {
                 guard,

@@ -13,7 +13,7 @@ use super::{
     Error,
     shared::Shared,
     subscription::unique_queue,
-    tracker::{RESEND_AFTER, Route, lock},
+    tracker::{Outgoing, RESEND_AFTER, Route, lock},
 };
 use crate::{
     amqp::{self, Channel, Connection, Consume, Consumer, Message, ReadLimits, Retry},
@@ -121,28 +121,29 @@ impl Writer {
     async fn write(mut self, shared: &Shared) -> amqp::Result<Infallible> {
         let mut ticks = interval(RESEND_AFTER / 10);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        // What the last connection left unanswered goes first, to keep the order.
-        let mut ids = shared.tracker.due(Duration::ZERO, Instant::now());
+        let mut returns = self.connection.returns();
         loop {
-            for id in ids {
-                self.publish(shared, id).await?;
-            }
-            ids = tokio::select! {
+            tokio::select! {
                 biased;
-                _ = ticks.tick() => shared.tracker.due(RESEND_AFTER, Instant::now()),
-                id = shared.tracker.await_batch() => vec![id],
-            };
+                Ok(()) = returns.changed() => {
+                    shared.tracker.on_returned(&returns.borrow_and_update());
+                    self.calls.iter().for_each(Channel::forget_returns);
+                }
+                _ = ticks.tick() => shared.tracker.resend(RESEND_AFTER, Instant::now()),
+                message = shared.tracker.await_message() => self.publish(shared, &message).await?,
+            }
         }
     }
 
-    async fn publish(&mut self, shared: &Shared, id: u64) -> amqp::Result<()> {
+    async fn publish(&mut self, shared: &Shared, message: &Outgoing) -> amqp::Result<()> {
         let mut retry = Retry::default();
-        while let Some(route) = shared.tracker.route(id) {
-            match self.try_publish(shared, id, route).await {
+        while shared.tracker.is_open(message.id) {
+            match self.try_publish(shared, message).await {
                 Ok(()) => break,
                 Err(error) if !self.connection.is_open() => return Err(error),
                 Err(error @ (amqp::Error::Refused(_) | amqp::Error::Limit(_))) => {
-                    shared.tracker.fail_batch(id, &error.into())
+                    shared.tracker.fail_batch(message.id, &error.into());
+                    break;
                 }
                 // Most likely no coordinator has declared the exchange yet.
                 Err(_) => retry.pause().await,
@@ -151,8 +152,8 @@ impl Writer {
         Ok(())
     }
 
-    async fn try_publish(&mut self, shared: &Shared, id: u64, route: Route) -> amqp::Result<()> {
-        let (exchange, channel) = match route {
+    async fn try_publish(&mut self, shared: &Shared, message: &Outgoing) -> amqp::Result<()> {
+        let (exchange, channel) = match message.route {
             Route::Admin => (shared.namespace.admin(), &mut self.admin_calls),
             _ => (shared.namespace.exchange().to_owned(), &mut self.calls),
         };
@@ -160,11 +161,13 @@ impl Writer {
             Some(open) => channel.insert(open),
             None => channel.insert(checked_channel(&self.connection, &exchange).await?),
         };
-        let Some(body) = shared.tracker.send(id, Instant::now()) else { return Ok(()) };
+        let Some(body) = shared.tracker.send(message, Instant::now()) else { return Ok(()) };
+        let routing_key = message.fast.as_deref().unwrap_or(Namespace::RPC);
         let message = Message {
             reply_to: Some(self.reply_queue.clone()),
-            correlation_id: Some(id.to_string()),
-            ..Message::to_exchange(exchange, Namespace::RPC, body).json()
+            correlation_id: Some(message.id.to_string()),
+            mandatory: message.fast.is_some(),
+            ..Message::to_exchange(exchange, routing_key, body).json()
         };
         channel.publish(&[message]).await
     }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Counts, ErrorCode, FlowState, Json, Key, Refusal, State, Time, Token,
+    Counts, Each, ErrorCode, FlowState, Json, Key, Refusal, State, Time, Token,
     listing::{Attempt, Setback},
     state::AnyState,
 };
@@ -41,6 +41,8 @@ pub(crate) struct Answer {
     pub message: Option<String>,
     pub version: Option<String>,
     pub epoch: Option<u64>,
+    /// The routing key of the leader's fast inbox.
+    pub fast_inbox: Option<String>,
     pub states: Option<BTreeMap<State, u64>>,
     pub counts: Option<Counts>,
     /// How many jobs were cancelled.
@@ -55,6 +57,8 @@ pub(crate) struct Answer {
     pub cursor: Option<String>,
     /// A [`listing::Overview`](super::listing::Overview).
     pub overview: Option<Json>,
+    /// What became of each of a list of URLs.
+    pub each: Option<Box<Each>>,
     pub call_id: Option<String>,
     pub index: Option<u32>,
 }
@@ -74,6 +78,7 @@ pub(crate) enum Status {
     Run,
     Skip,
     Held,
+    Later,
     Done,
     Dead,
     Absent,

@@ -1,5 +1,7 @@
 //! Every call, declared once for reading and for writing.
 
+use std::sync::Arc;
+
 use serde::{Serialize, Serializer, ser::SerializeMap};
 
 use super::{
@@ -110,21 +112,27 @@ calls! {
     "request" => Request { job: Json, wait: Option<Span> }
     "queued" => Queued { job: Json, token: Option<Token> }
     "done" => Done {
-        job: Json, token: Option<Token>, result: Option<Json>, result_dropped: Option<bool>
+        job: Option<Json>, key: Option<Key>, token: Option<Token>, result: Option<Json>,
+        result_dropped: Option<bool>
     }
     "release" => Release { job: Option<Json>, key: Option<Key>, token: Token }
 
     "declare" => Declare { worker: String }
     "hello" => Hello { worker: String, process: String, concurrency: Option<u32> }
     "submit" => Submit { job: Json, wait: Option<Span> }
-    "start" => Start { job: Json, keep: Option<bool> }
+    "start" => Start { job: Json, keep: Option<bool>, early: Option<bool> }
     "throttled" => Throttled {
-        job: Json, token: Token, retry_after: Option<Json>, pause: Option<String>
+        job: Option<Json>, key: Option<Key>, token: Token, retry_after: Option<Json>,
+        pause: Option<String>
     }
-    "fail" => Fail { job: Json, token: Token, error: String, permanent: Option<bool> }
+    "fail" => Fail {
+        job: Option<Json>, key: Option<Key>, token: Token, error: String, permanent: Option<bool>
+    }
     "result" => Result { job: Json, wait: Option<Span> }
     "cancel" => Cancel { job: Json }
     "replay" => Replay { job: Json }
+    "submit_urls" => SubmitUrls { shared: Json, urls: Arc<[String]> }
+    "done_urls" => DoneUrls { shared: Json, urls: Arc<[String]> }
 
     "limit" => Limit {
         lane: String, rate: Setting<f64>, concurrency: Setting<u32>, weight: Setting<u32>,
@@ -196,17 +204,27 @@ impl Call {
         match self {
             Request { job, .. }
             | Queued { job, .. }
-            | Done { job, .. }
             | Submit { job, .. }
             | Start { job, .. }
-            | Throttled { job, .. }
-            | Fail { job, .. }
             | Result { job, .. }
             | Cancel { job }
             | Replay { job }
             | Inspect { job }
             | Forget { job } => Some(job),
-            Release { job, .. } => job.as_ref(),
+            Done { job, .. } | Fail { job, .. } | Throttled { job, .. } | Release { job, .. } => {
+                job.as_ref()
+            }
+            _ => None,
+        }
+    }
+
+    /// The key by which a report names its work, in place of the job.
+    pub fn key(&self) -> Option<Key> {
+        use Call::*;
+        match self {
+            Done { key, .. } | Fail { key, .. } | Throttled { key, .. } | Release { key, .. } => {
+                *key
+            }
             _ => None,
         }
     }
@@ -218,9 +236,13 @@ impl Call {
             || self.op().starts_with("list_")
     }
 
-    /// Whether it must be sent alone: a batch of pages would have no useful bound.
+    /// Whether it must be sent alone: a batch of pages, or of lists, would have no useful bound.
     pub fn is_lone(&self) -> bool {
-        self.is_admin() || matches!(self, Call::Members { .. })
+        self.is_admin()
+            || matches!(
+                self,
+                Call::Members { .. } | Call::SubmitUrls { .. } | Call::DoneUrls { .. }
+            )
     }
 }
 

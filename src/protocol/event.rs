@@ -10,7 +10,16 @@ use super::{Counts, Key, State, Time, Token};
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "event", rename_all = "snake_case")]
 pub(crate) enum Notice {
-    Revoked { key: Key, token: Token, reason: String },
+    Revoked {
+        key: Key,
+        token: Token,
+        reason: String,
+    },
+    /// A job that was claimed early must not begin. If it has, it may go on.
+    Recalled {
+        key: Key,
+        token: Token,
+    },
 }
 
 /// Something that happened in a namespace. Delivery is best effort.

@@ -112,7 +112,7 @@ macro_rules! plain_fields {
 }
 
 plain_fields!(bool, u32, u64, f64, String, Key, Span, Time, Vec<Json>, Vec<String>);
-plain_fields!(State, LaneState, LaneOrder);
+plain_fields!(std::sync::Arc<[String]>, State, LaneState, LaneOrder);
 
 impl Field for Json {
     fn read(raw: &RawValue) -> serde_json::Result<Json> {

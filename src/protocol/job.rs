@@ -315,10 +315,7 @@ impl Job {
             let path = format!("job.{}", clip(&path, 64));
             Refusal::bad(format!("`{}`: {}", path.trim_end_matches('.'), explain(&error)))
         })?;
-        if job.url.is_empty() {
-            return Err(Refusal::bad("`url` is empty; name the thing to work on"));
-        }
-        check_size("url", job.url.len(), limits::URL_BYTES)?;
+        check_url(&job.url)?;
         check_size("processor", job.processor.len(), limits::NAME_BYTES)?;
         check_worker(&job.worker)?;
         Ok(job)
@@ -365,9 +362,13 @@ impl Job {
 
     /// Its key and its lane, which share the cost of parsing the URL.
     pub(crate) fn locate(&self) -> (Key, Option<String>) {
-        let web = WebAddress::parse(&self.url);
-        let name =
-            web.as_ref().filter(|_| self.exact != Some(true)).map_or(&*self.url, WebAddress::page);
+        self.locate_url(&self.url)
+    }
+
+    /// The same, for a job that differs from this one only in its URL.
+    pub(crate) fn locate_url(&self, url: &str) -> (Key, Option<String>) {
+        let web = WebAddress::parse(url);
+        let name = web.as_ref().filter(|_| self.exact != Some(true)).map_or(url, WebAddress::page);
         let lane = WebAddress::lane_of(web.as_ref(), self.lane.as_deref());
         (Key::of(&self.worker, &self.processor, name), lane)
     }
@@ -439,6 +440,13 @@ fn check_size(field: &str, bytes: usize, limit: usize) -> Result<(), Refusal> {
         return Ok(());
     }
     Err(Refusal::too_large(format!("`{field}` has {bytes} bytes; shorten it to {limit}")))
+}
+
+pub(crate) fn check_url(url: &str) -> Result<(), Refusal> {
+    if url.is_empty() {
+        return Err(Refusal::bad("`url` is empty; name the thing to work on"));
+    }
+    check_size("url", url.len(), limits::URL_BYTES)
 }
 
 pub(crate) fn check_name(field: &str, name: &str) -> Result<(), Refusal> {

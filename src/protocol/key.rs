@@ -11,6 +11,7 @@ pub struct Key(pub(crate) [u8; 32]);
 
 impl Key {
     pub(crate) const MIN: Key = Key([0; 32]);
+    pub(crate) const MAX: Key = Key([u8::MAX; 32]);
 
     /// Each part carries its length, so that `("a", "bc")` and `("ab", "c")` differ.
     pub(crate) fn of(worker: &str, processor: &str, url: &str) -> Key {

@@ -24,6 +24,7 @@ mod state;
 mod time;
 mod trace;
 pub(crate) mod transfer;
+mod urls;
 mod web;
 
 pub(crate) use answer::{Answer, Status};
@@ -34,7 +35,7 @@ pub use event::{Event, Holding};
 pub(crate) use fields::Setting;
 pub(crate) use filter::{JobFilter, LaneFilter};
 pub use job::{Job, Raw};
-pub(crate) use job::{check_name, check_worker};
+pub(crate) use job::{check_name, check_url, check_worker};
 pub(crate) use json::Json;
 pub use key::Key;
 pub(crate) use label::Label;
@@ -44,6 +45,7 @@ pub(crate) use refusal::Refusal;
 pub(crate) use short_answer::ShortAnswer;
 pub use state::{Counts, FlowState, State};
 pub(crate) use time::{Span, Time};
+pub(crate) use urls::Each;
 pub(crate) use web::host_lane;
 
 /// The number given with a claim. Each is greater than all before it, and below 2^53.

@@ -35,6 +35,11 @@ impl Namespace {
         format!("{self}.rpc")
     }
 
+    /// A leader's own queue of calls, by its routing key.
+    pub fn fast_inbox(&self, routing_key: &str) -> String {
+        format!("{self}.{routing_key}")
+    }
+
     pub fn journal(&self) -> String {
         format!("{self}.journal")
     }

@@ -75,6 +75,7 @@ impl Answer {
             message: None,
             version: None,
             epoch: None,
+            fast_inbox: None,
             states: None,
             counts: None,
             count: None,
@@ -84,6 +85,7 @@ impl Answer {
             items: None,
             cursor: None,
             overview: None,
+            each: None,
             call_id: None,
             index: None,
         } = self

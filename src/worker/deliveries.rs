@@ -29,6 +29,7 @@ const KEEP_WAITING_FOR: Duration = Duration::from_secs(1);
 pub(super) struct DeliveryId {
     inbound: u64,
     tag: u64,
+    arrived: Instant,
 }
 
 /// What the worker's slots are doing.
@@ -36,9 +37,20 @@ pub(super) struct DeliveryId {
 pub(super) struct Demand {
     pub slots: usize,
     pub free: usize,
+    /// How many jobs it would claim beyond its slots.
+    pub ahead: usize,
     pub starting: usize,
     pub reporting: usize,
     pub is_closing: bool,
+}
+
+impl Demand {
+    /// A job that is claimed early is unacked until its report is answered. Changing the prefetch
+    /// takes a new consumer, so it goes up in large steps.
+    fn quick_prefetch(self) -> usize {
+        let ahead = if self.ahead == 0 { 0 } else { self.ahead.next_power_of_two() };
+        PREFETCH_PER_SLOT * (self.slots + ahead)
+    }
 }
 
 pub(super) struct Deliveries {
@@ -97,17 +109,18 @@ impl Deliveries {
 
     pub fn take(&mut self) -> Option<(DeliveryId, DeliveredJob)> {
         let inbound = self.inbound.as_mut()?;
-        let (tag, _, job) = inbound.ready.pop_front()?;
-        Some((DeliveryId { inbound: inbound.serial, tag }, job))
+        let (tag, arrived, job) = inbound.ready.pop_front()?;
+        Some((DeliveryId { inbound: inbound.serial, tag, arrived }, job))
     }
 
-    /// Undoes [`take`](Deliveries::take), so that closing returns the job to its queue.
+    /// Undoes [`take`](Deliveries::take).
     pub fn put_back(&mut self, delivery: DeliveryId, job: DeliveredJob) {
         let is_unacked = |inbound: &&mut Inbound| {
             inbound.serial == delivery.inbound && inbound.unacked.contains(&delivery.tag)
         };
         if let Some(inbound) = self.inbound.as_mut().filter(is_unacked) {
-            inbound.ready.push_front((delivery.tag, Instant::now(), job));
+            let at = inbound.ready.partition_point(|(tag, ..)| *tag < delivery.tag);
+            inbound.ready.insert(at, (delivery.tag, delivery.arrived, job));
         }
     }
 
@@ -138,6 +151,10 @@ impl Deliveries {
             subscription.unacked -= 1;
         }
         Some(inbound)
+    }
+
+    pub fn mean_run(&self) -> Duration {
+        self.mean_run
     }
 
     pub fn note_run(&mut self, took: Duration) {
@@ -181,7 +198,7 @@ impl Deliveries {
         };
         inbound.unsubscribe(&self.queue).await?;
         let exact = demand.free.saturating_sub(inbound.ready.len());
-        let prefetch = if self.is_quick { PREFETCH_PER_SLOT * demand.slots } else { exact };
+        let prefetch = if self.is_quick { demand.quick_prefetch() } else { exact };
         inbound.subscribe(&self.queue, prefetch, self.serial).await
     }
 
@@ -189,9 +206,7 @@ impl Deliveries {
     fn needs_more(&self, demand: Demand) -> bool {
         match self.inbound.as_ref().and_then(|inbound| inbound.subscription.as_ref()) {
             None => demand.free > 0,
-            Some(subscription) if self.is_quick => {
-                subscription.prefetch < PREFETCH_PER_SLOT * demand.slots
-            }
+            Some(subscription) if self.is_quick => subscription.prefetch < demand.quick_prefetch(),
             Some(subscription) => {
                 demand.free
                     > subscription.prefetch.saturating_sub(subscription.unacked) + demand.reporting

@@ -1,5 +1,7 @@
 //! The worker: it takes jobs from a queue, asks to start each, runs a handler, and reports.
 
+mod ahead;
+mod calls;
 mod deliveries;
 mod handler;
 pub(crate) mod redact;

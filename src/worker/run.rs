@@ -75,6 +75,10 @@ impl DeliveredJob {
         Ok(DeliveredJob { json, fields })
     }
 
+    pub fn run_for(&self) -> Option<Duration> {
+        self.fields.run_for.map(Duration::from)
+    }
+
     pub fn names_another_queue(&self, queue: &str) -> bool {
         let named = self.fields.queue.as_ref().and_then(|named| named.decode::<String>().ok());
         named.is_some_and(|named| named != queue)
@@ -190,7 +194,7 @@ impl Run {
     }
 
     pub(super) fn run_for(&self) -> Option<Duration> {
-        self.0.job.fields.run_for.map(Duration::from)
+        self.0.job.run_for()
     }
 
     #[cfg(feature = "cli")]

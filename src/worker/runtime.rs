@@ -8,7 +8,6 @@ use std::{
 
 use tokio::{
     runtime::Handle,
-    sync::mpsc::{UnboundedReceiver, unbounded_channel},
     task::{self, AbortHandle, JoinError, JoinSet},
     time::{MissedTickBehavior, interval, timeout},
 };
@@ -16,6 +15,8 @@ use tracing::{Instrument, Span, debug, info, info_span, warn};
 
 use super::{
     Next, Run, Stop, Worker,
+    ahead::Ahead,
+    calls::Calls,
     deliveries::{Deliveries, DeliveryId, Demand},
     handler::Ended,
     redact,
@@ -23,7 +24,7 @@ use super::{
 };
 use crate::{
     amqp,
-    client::{ClaimGuard, Client, Error, Outcome, Receipt, Reply, ReplySender},
+    client::{ClaimGuard, Error, Outcome, Receipt, Reply},
     protocol::{Answer, Call, ErrorCode, Status},
 };
 
@@ -38,6 +39,8 @@ const HALT_FOR: Duration = Duration::from_secs(5);
 const SUSPECT_AT_CRASHES: u32 = 2;
 const WARN_AFTER: Duration = Duration::from_secs(3);
 const HELLO_EVERY: Duration = Duration::from_secs(10);
+const OLD_COORDINATOR: &str =
+    "the coordinator is older than this worker; upgrade the coordinators first";
 
 pub(super) struct Runtime {
     worker: Worker,
@@ -52,8 +55,10 @@ pub(super) struct Runtime {
     declaring: Option<Instant>,
     /// When to say `hello` next. `None` until the last one is answered.
     hello_at: Option<Instant>,
-    calls: Calls,
-    replies: UnboundedReceiver<Vec<Reply>>,
+    calls: Calls<Purpose>,
+    ahead: Ahead<Claimed>,
+    /// Early starts with a lower number were made before a run here paused its lane.
+    paused_at: usize,
     /// Jobs that were told `full`. They keep their slots, and ask again.
     deferred: Vec<(DeliveryId, DeliveredJob)>,
     starting: usize,
@@ -65,18 +70,11 @@ pub(super) struct Runtime {
     refusal: Option<Error>,
 }
 
-/// Calls, by number, from when they are made until they are answered.
-struct Calls {
-    purposes: HashMap<usize, Purpose>,
-    unposted: Vec<Call>,
-    posted: usize,
-    reply_to: ReplySender,
-}
-
 enum Purpose {
     Declare,
     Hello,
     Start(DeliveryId, DeliveredJob),
+    StartEarly(DeliveryId, DeliveredJob),
     Report(DeliveryId, ClaimGuard, Span),
 }
 
@@ -111,7 +109,6 @@ impl Runtime {
     pub fn new(worker: Worker, handler: Next, stop: Stop) -> Runtime {
         let Worker { client, kind, queue, .. } = &worker;
         let queue = queue.clone().unwrap_or_else(|| client.namespace().work_queue(kind));
-        let (reply_to, replies) = unbounded_channel();
         Runtime {
             deliveries: Deliveries::new(queue, client.connection()),
             may_consume: false,
@@ -121,8 +118,9 @@ impl Runtime {
             handler,
             stop,
             runtime: Handle::current(),
-            calls: Calls { purposes: HashMap::new(), unposted: Vec::new(), posted: 0, reply_to },
-            replies,
+            calls: Calls::new(),
+            ahead: Ahead::new(),
+            paused_at: 0,
             deferred: Vec::new(),
             starting: 0,
             reporting: 0,
@@ -171,13 +169,14 @@ impl Runtime {
             self.sync_deliveries(is_closing).await?;
             // Closing does not wait long for a `start`. If it is granted later, the client releases
             // it.
-            let is_starting = self.starting > 0 && began.elapsed() < WARN_AFTER;
+            let is_starting =
+                self.starting + self.ahead.starting > 0 && began.elapsed() < WARN_AFTER;
             if is_closing && !is_starting && self.running.len() + self.reporting == 0 {
                 return Ok(());
             }
             tokio::select! {
                 () = self.deliveries.arrival() => {}
-                Some(replies) = self.replies.recv() => {
+                Some(replies) = self.calls.replies.recv() => {
                     replies.into_iter().try_for_each(|reply| self.take_reply(reply))?;
                 }
                 Some(joined) = self.tasks.join_next_with_id() => self.end(joined),
@@ -197,8 +196,17 @@ impl Runtime {
         }
     }
 
+    fn wanted_ahead(&self) -> usize {
+        match self.isolation {
+            Isolation::Off => {
+                self.ahead.wanted(self.worker.concurrency, self.deliveries.mean_run())
+            }
+            _ => 0,
+        }
+    }
+
     fn is_idle(&self) -> bool {
-        self.starting + self.running.len() + self.reporting == 0
+        self.starting + self.ahead.len() + self.running.len() + self.reporting == 0
     }
 
     fn fill_slots(&mut self, is_closing: bool) {
@@ -220,11 +228,44 @@ impl Runtime {
             Isolation::Running if self.running.is_empty() => Isolation::Off,
             unchanged => unchanged,
         };
-        while !is_closing
-            && self.free_slots() > 0
+        if is_closing || self.ahead.is_stuck() {
+            self.release_early_claims();
+        }
+        while self.free_slots() > 0
+            && let Some(job) = self.ahead.pop()
+        {
+            if job.guard.revocation.may_begin() {
+                self.launch(job);
+            } else {
+                self.report(job, Ok(Outcome::released()));
+            }
+        }
+        if !is_closing {
+            self.claim_more();
+        }
+    }
+
+    fn claim_more(&mut self) {
+        let wanted_ahead = self.wanted_ahead();
+        while self.ahead.len() < self.free_slots() + wanted_ahead
             && let Some((delivery, job)) = self.deliveries.take()
         {
-            self.start(delivery, job);
+            if self.ahead.len() < self.free_slots() {
+                self.start(delivery, job);
+            } else if job.run_for().is_some() {
+                return self.deliveries.put_back(delivery, job);
+            } else {
+                self.ahead.starting += 1;
+                let start = Call::Start { job: job.json.clone(), keep: None, early: Some(true) };
+                self.calls.make(start, Purpose::StartEarly(delivery, job));
+            }
+        }
+    }
+
+    fn release_early_claims(&mut self) {
+        self.ahead.rest();
+        while let Some(job) = self.ahead.pop() {
+            self.report(job, Ok(Outcome::released()));
         }
     }
 
@@ -232,7 +273,8 @@ impl Runtime {
         let demand = Demand {
             slots: self.worker.concurrency,
             free: self.free_slots(),
-            starting: self.starting + self.deferred.len(),
+            ahead: self.wanted_ahead(),
+            starting: self.starting + self.ahead.starting + self.deferred.len(),
             reporting: self.reporting,
             is_closing,
         };
@@ -256,19 +298,40 @@ impl Runtime {
 
     fn start(&mut self, delivery: DeliveryId, job: DeliveredJob) {
         self.starting += 1;
-        let start = Call::Start { job: job.json.clone(), keep: None };
+        let start = Call::Start { job: job.json.clone(), keep: None, early: None };
         self.calls.make(start, Purpose::Start(delivery, job));
     }
 
     fn take_reply(&mut self, Reply { number, answer, guard }: Reply) -> Result<(), Error> {
         let answer = answer.map(Answer::from);
-        match self.calls.purposes.remove(&number) {
+        match self.calls.take_purpose(number) {
             Some(Purpose::Declare) => {
                 Receipt::read(answer?)?;
                 (self.declaring, self.may_consume) = (None, true);
                 info!(worker = self.worker.kind, concurrency = self.worker.concurrency, "working");
             }
-            Some(Purpose::Hello) => self.hello_at = Some(Instant::now() + HELLO_EVERY),
+            Some(Purpose::Hello) => {
+                if answer?.message.is_some_and(|it| it.starts_with("unknown op")) {
+                    return Err(Error::Invalid(OLD_COORDINATOR.into()));
+                }
+                self.hello_at = Some(Instant::now() + HELLO_EVERY);
+            }
+            Some(Purpose::StartEarly(delivery, job)) => {
+                self.ahead.starting -= 1;
+                match (answer?, guard) {
+                    (answer, Some(guard)) => {
+                        self.ahead.push(self.claimed(delivery, job, &answer, guard));
+                        if number < self.paused_at {
+                            self.release_early_claims();
+                        }
+                    }
+                    (Answer { status: Status::Skip, .. }, _) => self.deliveries.ack(delivery),
+                    _ => {
+                        self.ahead.rest();
+                        self.deliveries.put_back(delivery, job);
+                    }
+                }
+            }
             Some(Purpose::Start(delivery, job)) => {
                 self.starting -= 1;
                 self.admit(delivery, job, answer?, guard);
@@ -291,11 +354,7 @@ impl Runtime {
         guard: Option<ClaimGuard>,
     ) {
         match (answer.status, guard) {
-            (Status::Run, Some(guard)) => {
-                let run = Run::new(job, &guard, &answer, &self.worker.client);
-                let span = info_span!("job", key = %guard.key, attempt = run.attempt());
-                self.place(Claimed { delivery, guard, run, span });
-            }
+            (Status::Run, Some(guard)) => self.place(self.claimed(delivery, job, &answer, guard)),
             (Status::Skip | Status::Held, _) => self.deliveries.ack(delivery),
             _ if answer.code == Some(ErrorCode::Full) => self.deferred.push((delivery, job)),
             _ if !self.is_at_fault(&job, answer.code) => {
@@ -309,6 +368,18 @@ impl Runtime {
                 self.deliveries.reject(delivery);
             }
         }
+    }
+
+    fn claimed(
+        &self,
+        delivery: DeliveryId,
+        job: DeliveredJob,
+        answer: &Answer,
+        guard: ClaimGuard,
+    ) -> Claimed {
+        let run = Run::new(job, &guard, answer, &self.worker.client);
+        let span = info_span!("job", key = %guard.key, attempt = run.attempt());
+        Claimed { delivery, guard, run, span }
     }
 
     /// Whether a refusal is about this one message. Any other would meet every job of the queue.
@@ -355,7 +426,13 @@ impl Runtime {
                 warn!(parent: &job.span, ?origin, took = ?since.elapsed(), ?error, "failed");
             }
         }
+        let pauses_lane = ended.as_ref().is_ok_and(Outcome::pauses_lane);
         self.report(job, ended);
+        // The coordinator's recall would come a round trip later.
+        if pauses_lane {
+            self.paused_at = self.calls.next_number();
+            self.release_early_claims();
+        }
     }
 
     fn report(&mut self, Claimed { delivery, guard, span, .. }: Claimed, ended: Ended) {
@@ -420,21 +497,5 @@ impl Runtime {
             }
         }
         Ok(())
-    }
-}
-
-impl Calls {
-    fn make(&mut self, call: Call, purposes: Purpose) {
-        self.purposes.insert(self.posted + self.unposted.len(), purposes);
-        self.unposted.push(call);
-    }
-
-    /// Posts all at once, so that reports share a message with the starts that refill their slots.
-    fn post(&mut self, client: &Client) {
-        let (first, count) = (self.posted, self.unposted.len());
-        if count > 0 {
-            self.posted += count;
-            client.post(self.unposted.drain(..), first, &self.reply_to);
-        }
     }
 }

@@ -257,9 +257,9 @@ impl Drain<'_> {
         {
             acks_all &= taken.iter().all(|(_, job)| job.is_some());
             bytes += taken.iter().filter_map(|(_, job)| job.as_ref()).map(Json::len).sum::<usize>();
-            let jobs = taken
-                .into_iter()
-                .filter_map(|(tag, job)| Some((tag, Call::Start { job: job?, keep: None })));
+            let jobs = taken.into_iter().filter_map(|(tag, job)| {
+                Some((tag, Call::Start { job: job?, keep: None, early: None }))
+            });
             let (tags, starts): (Vec<_>, Vec<_>) = jobs.unzip();
             let (mut handed, mut is_full) = (Vec::new(), false);
             for (tag, answer) in tags.iter().zip(self.source.ask_all(starts).await?) {

@@ -15,8 +15,9 @@ use crate::{
         source::{LayoutFlags, Source},
         template::{JobFlags, KeyFlags, Template},
     },
+    client::bulk::Part,
     lists::{Entry, Item},
-    protocol::{Answer, Call, ErrorCode, Refusal, Status},
+    protocol::{Answer, ErrorCode, Refusal, Status},
 };
 
 const BATCHES_IN_FLIGHT: usize = 4;
@@ -102,8 +103,12 @@ async fn submit(
         }
     }
     let items = batch.iter().filter_map(|entry| entry.item.as_ref().ok());
-    let calls = items.map(|item| Call::Submit { job: template.job(item), wait: None });
-    let mut answers = coordinator.ask_all(calls.collect()).await?.into_iter();
+    let url = |item: &Item| if let Item::Url(url) = item { Some(url.clone()) } else { None };
+    let jobs = match items.clone().map(url).collect() {
+        Some(urls) => Part::of_urls(template.shared(), urls),
+        None => Part::Jobs(items.map(|item| template.job(item)).collect()),
+    };
+    let mut answers = coordinator.submit_all(jobs).await?.into_iter();
     let outcome = |Entry { line, item }| {
         let (answer, url) = match item {
             Ok(Item::Url(url)) => (answers.next()?, Some(url)),

@@ -2,7 +2,10 @@
 
 use std::{
     mem,
-    sync::{Arc, Mutex, OnceLock},
+    sync::{
+        Arc, Mutex, OnceLock,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
 };
 
 use dashmap::DashMap;
@@ -37,6 +40,7 @@ pub(crate) struct ClaimGuard {
 pub(crate) struct Revocation {
     pub signal: CancellationToken,
     reason: OnceLock<String>,
+    is_recalled: AtomicBool,
 }
 
 impl Claims {
@@ -76,6 +80,11 @@ impl Claims {
         }
     }
 
+    /// The job of an early claim must not begin.
+    pub fn recall(&self, token: Token) {
+        self.held.get(&token).inspect(|revocation| revocation.is_recalled.store(true, Relaxed));
+    }
+
     /// Sets no reason, because a `done` still counts if nobody has claimed the work since.
     pub fn lose_all(&self) {
         self.held.iter().for_each(|revocation| revocation.signal.cancel());
@@ -98,7 +107,7 @@ impl ClaimGuard {
     }
 
     pub fn release(&self) -> Call {
-        Call::Release { job: Some(self.job.clone()), key: None, token: self.token }
+        Call::Release { job: None, key: Some(self.key), token: self.token }
     }
 }
 
@@ -112,6 +121,11 @@ impl Drop for ClaimGuard {
 }
 
 impl Revocation {
+    /// Whether a job that has not begun still may.
+    pub fn may_begin(&self) -> bool {
+        !self.signal.is_cancelled() && !self.is_recalled.load(Relaxed)
+    }
+
     /// Why the coordinator took the claim away, if it did.
     pub fn reason(&self) -> Option<&str> {
         self.reason.get().map(String::as_str)

@@ -1,17 +1,19 @@
 //! The client's bookkeeping: calls to send, calls sent, and claims held.
 //!
 //! Posted calls are encoded into a [`chunk`], wait in the [`outbox`], and leave in a [`batch`] with
-//! whatever else is there. Nothing here has a connection, and only [`Tracker::await_batch`] needs
-//! a clock or a runtime, so the simulator can drive this very code.
+//! whatever else is there, for the inbox that [`routing`] picks. Nothing here has a connection, and
+//! only [`Tracker::await_message`] needs a clock or a runtime, so the simulator can drive this very code.
 
 mod batch;
 mod chunk;
 mod claims;
 mod outbox;
+mod routing;
 #[cfg(test)]
 mod tests;
 
 use std::{
+    collections::{BTreeMap, BTreeSet},
     iter,
     sync::{
         Arc, Mutex, MutexGuard, PoisonError,
@@ -23,13 +25,13 @@ use std::{
 use dashmap::DashMap;
 use tokio::{
     sync::{Notify, Semaphore},
-    time::timeout_at,
+    time::sleep_until,
 };
 
 pub(crate) use chunk::{Reply, ReplySender, Route, Timeout};
 pub(crate) use claims::{ClaimGuard, Revocation};
 
-use self::{batch::Batch, chunk::Chunk, claims::Claims, outbox::Outbox};
+use self::{batch::Batch, chunk::Chunk, claims::Claims, outbox::Outbox, routing::Routing};
 use super::Error;
 use crate::protocol::{Answer, Call, Notice, ShortAnswer};
 
@@ -37,6 +39,8 @@ pub(crate) const RESEND_AFTER: Duration = Duration::from_secs(5);
 /// How many messages may await their first answer. A call finds a free place at once unless the
 /// client is busy, and then the calls that gather meanwhile share a message.
 const WINDOW: usize = 3;
+
+const PING: &[u8] = br#"{"op":"ping"}"#;
 
 pub(crate) struct Tracker {
     outbox: Mutex<Outbox>,
@@ -46,10 +50,45 @@ pub(crate) struct Tracker {
     batches: DashMap<u64, Batch>,
     next_id: AtomicU64,
     claims: Arc<Claims>,
+    sending: Mutex<Sending>,
+    /// Notified when something other than a new call may be ready to send.
+    changed: Notify,
+}
+
+#[derive(Default)]
+struct Sending {
+    routing: Routing,
+    /// The batches to send again, before any new one.
+    resends: BTreeSet<u64>,
+    /// When each was sent that has had no answer since.
+    unanswered: BTreeMap<u64, Instant>,
+}
+
+/// What to publish next.
+pub(crate) struct Outgoing {
+    /// Its correlation id.
+    pub id: u64,
+    pub route: Route,
+    /// The routing key of the fast inbox, if it is to go there.
+    pub fast: Option<Arc<str>>,
+    is_ping: bool,
 }
 
 pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Sending {
+    fn ping_at(&self, now: Instant) -> Option<Instant> {
+        self.routing.ping_at(self.unanswered.values().min().copied(), now)
+    }
+
+    /// Returns whether it answers the routing's own `ping`.
+    fn note_answer(&mut self, id: u64) -> bool {
+        self.unanswered.remove(&id);
+        self.routing.note_answer();
+        self.routing.is_ping(id)
+    }
 }
 
 impl Tracker {
@@ -62,6 +101,8 @@ impl Tracker {
             next_id: AtomicU64::new(0),
             claims: Arc::new(Claims::new(posted.clone())),
             posted,
+            sending: Mutex::default(),
+            changed: Notify::new(),
         }
     }
 
@@ -88,8 +129,27 @@ impl Tracker {
         outbox
     }
 
+    /// The next message, if one may leave now.
+    pub fn next_message(&self, now: Instant) -> Option<Outgoing> {
+        let mut sending = lock(&self.sending);
+        if sending.ping_at(now).is_some_and(|at| at <= now) {
+            let id = self.next_id.fetch_add(1, Relaxed);
+            sending.routing.note_ping(id, now);
+            return Some(Outgoing { id, route: Route::Lone, fast: None, is_ping: true });
+        } else if sending.routing.held_until(now).is_some() {
+            return None;
+        }
+        let with_route = |id| Some((id, self.batches.get(&id)?.route()));
+        let resent = iter::from_fn(|| sending.resends.pop_first()).find_map(with_route);
+        let (id, route) = resent.or_else(|| with_route(self.next_batch(now)?))?;
+        // Operators' calls have an exchange of their own, which reaches only the durable inbox.
+        let fast = sending.routing.send().filter(|_| route != Route::Admin);
+        sending.unanswered.entry(id).or_insert(now);
+        Some(Outgoing { id, route, fast, is_ping: false })
+    }
+
     /// Makes a batch of what has been posted, if one may leave now. Returns its correlation id.
-    pub fn next_batch(&self, now: Instant) -> Option<u64> {
+    fn next_batch(&self, now: Instant) -> Option<u64> {
         let window = self.window.clone().try_acquire_owned().ok()?;
         let chunks = self.outbox(now).take(now)?;
         let id = self.next_id.fetch_add(1, Relaxed);
@@ -97,39 +157,66 @@ impl Tracker {
         Some(id)
     }
 
-    /// Waits for [`next_batch`](Tracker::next_batch), by the real clock. Safe to cancel.
-    pub async fn await_batch(&self) -> u64 {
+    /// Waits for [`next_message`](Tracker::next_message), by the real clock. Safe to cancel.
+    pub async fn await_message(&self) -> Outgoing {
         loop {
-            // While the window is full, a new call is no reason to wake.
-            drop(self.window.acquire().await);
-            let now = Instant::now();
-            if let Some(id) = self.next_batch(now) {
-                return id;
+            let (now, was_full) = (Instant::now(), self.window.available_permits() == 0);
+            if let Some(message) = self.next_message(now) {
+                return message;
             }
-            let gathering = lock(&self.outbox).gathering(now);
-            match gathering {
-                Some((_, until)) => drop(timeout_at(until.into(), self.posted.notified()).await),
-                None => self.posted.notified().await,
+            let gathering = lock(&self.outbox).gathering(now).map(|(_, until)| until);
+            let timers = {
+                let sending = lock(&self.sending);
+                [gathering, sending.ping_at(now), sending.routing.held_until(now)]
+            };
+            let wake_at = timers.into_iter().flatten().min();
+            tokio::select! {
+                // While the window is full, a new call is no reason to wake.
+                _ = self.window.acquire(), if was_full => {}
+                () = self.posted.notified(), if !was_full => {}
+                () = self.changed.notified() => {}
+                () = async { sleep_until(wake_at.unwrap_or(now).into()).await }, if wake_at.is_some() => {}
             }
         }
     }
 
-    /// The batches that have gone unanswered for `after`, oldest first.
-    pub fn due(&self, after: Duration, now: Instant) -> Vec<u64> {
+    /// Has the batches that have gone unanswered for `after` sent again, oldest first.
+    pub fn resend(&self, after: Duration, now: Instant) {
         let due = self.batches.iter().filter(|batch| batch.is_due(now, after));
-        let mut ids: Vec<_> = due.map(|batch| *batch.key()).collect();
-        ids.sort_unstable();
-        ids
+        let ids: Vec<_> = due.map(|batch| *batch.key()).collect();
+        let mut sending = lock(&self.sending);
+        sending.unanswered.retain(|id, _| self.batches.contains_key(id));
+        if !ids.is_empty() {
+            sending.resends.extend(ids);
+            self.changed.notify_one();
+        }
     }
 
-    /// `None` once the batch needs no sending.
-    pub fn route(&self, id: u64) -> Option<Route> {
-        self.batches.get(&id).map(|batch| batch.route())
+    /// The broker has returned a message that had this routing key.
+    pub fn on_returned(&self, routing_key: &str) {
+        self.reroute(|routing| routing.on_gone(routing_key));
     }
 
-    /// The body of the batch's message, for a first send or a resend.
-    pub fn send(&self, id: u64, now: Instant) -> Option<Vec<u8>> {
-        Some(self.batches.get_mut(&id)?.send(now))
+    /// `change` returns whether open calls must be resent. No new one can leave ahead of those.
+    fn reroute(&self, change: impl FnOnce(&mut Routing) -> bool) {
+        let mut sending = lock(&self.sending);
+        if change(&mut sending.routing) {
+            sending.resends.extend(self.batches.iter().map(|batch| *batch.key()));
+        }
+        self.changed.notify_one();
+    }
+
+    /// Whether the message still needs sending.
+    pub fn is_open(&self, id: u64) -> bool {
+        self.batches.contains_key(&id) || lock(&self.sending).routing.is_ping(id)
+    }
+
+    /// The message's body, which counts as sent from now.
+    pub fn send(&self, message: &Outgoing, now: Instant) -> Option<Vec<u8>> {
+        if message.is_ping {
+            return Some(PING.into());
+        }
+        Some(self.batches.get_mut(&message.id)?.send(now))
     }
 
     pub fn is_idle(&self) -> bool {
@@ -138,6 +225,11 @@ impl Tracker {
 
     /// Takes an array of answers, one late answer with its index, or one for the whole message.
     pub fn answer(&self, id: u64, body: &[u8], now: Instant) {
+        if lock(&self.sending).note_answer(id) {
+            let named = serde_json::from_slice::<Answer>(body).ok().and_then(|it| it.fast_inbox);
+            return self
+                .reroute(|routing| routing.is_ping(id) && routing.on_ping(named.as_deref()));
+        }
         let text = str::from_utf8(body).map_or_else(|_| String::from_utf8_lossy(body), Into::into);
         let read = if text.trim_start().starts_with('[') {
             ShortAnswer::read_all(&text).map(|answers| (Some(0), answers))
@@ -163,14 +255,21 @@ impl Tracker {
 
     /// Takes a message that answers no call. Probes, and notices of an unknown kind, are ignored.
     pub fn notice(&self, body: &[u8]) {
-        if let Ok(Notice::Revoked { token, reason, .. }) = serde_json::from_slice(body) {
-            self.claims.revoke(token, reason);
+        match serde_json::from_slice(body) {
+            Ok(Notice::Revoked { token, reason, .. }) => self.claims.revoke(token, reason),
+            Ok(Notice::Recalled { token, .. }) => self.claims.recall(token),
+            Err(_) => {}
         }
     }
 
-    /// Tells the holder of every claim that it was lost with the connection.
+    /// Tells the holder of every claim that it was lost with the connection. What is unanswered
+    /// goes first on the next one.
     pub fn disconnected(&self) {
         self.claims.lose_all();
+        self.reroute(|routing| {
+            *routing = Routing::default();
+            true
+        });
     }
 
     /// Ends the calls whose time is up, or whose sender has stopped listening.

@@ -9,7 +9,7 @@ const KEY: &str = "0101010101010101010101010101010101010101010101010101010101010
 /// A tracker that has sent one message, numbered 0, with this many starts.
 fn started(starts: usize, now: Instant) -> (Tracker, UnboundedReceiver<Vec<Reply>>) {
     let (tracker, (sender, replies)) = (Tracker::new(), unbounded_channel());
-    let start = Call::Start { job: Json::of(&Job::new("a")), keep: None };
+    let start = Call::Start { job: Json::of(&Job::new("a")), keep: None, early: None };
     tracker.post(iter::repeat_n(start, starts), 0, &sender, Timeout::Default, now);
     assert_eq!(sent(&tracker, now).len(), starts);
     (tracker, replies)
@@ -17,7 +17,7 @@ fn started(starts: usize, now: Instant) -> (Tracker, UnboundedReceiver<Vec<Reply
 
 /// The calls of the next message.
 fn sent(tracker: &Tracker, now: Instant) -> Vec<Value> {
-    let body = tracker.next_batch(now).and_then(|id| tracker.send(id, now));
+    let body = tracker.next_message(now).and_then(|message| tracker.send(&message, now));
     body.map_or(Vec::new(), |body| serde_json::from_slice(&body).unwrap())
 }
 
@@ -38,7 +38,7 @@ fn a_grant_for_a_call_that_has_ended_is_released() {
     answer(json!([run(7), {"status": "held"}]));
     assert_eq!(sent(&tracker, now), [release(7)]);
 
-    assert!(tracker.route(0).is_none(), "the batch is forgotten");
+    assert!(!tracker.is_open(0), "the batch is forgotten");
     answer(json!([run(8), run(9)]));
     answer(json!({"status": "granted", "key": KEY, "token": 10, "index": 1}));
     assert_eq!(sent(&tracker, now), [8, 9, 10].map(release));
@@ -68,4 +68,84 @@ fn a_claim_is_released_when_it_is_dropped_and_not_when_its_grant_is_repeated() {
     tracker.post(iter::once(Call::Ping {}), 0, &sender, Timeout::Default, now);
     let ops: Vec<_> = sent(&tracker, now).into_iter().map(|mut call| call["op"].take()).collect();
     assert_eq!(ops, ["release", "ping"]);
+}
+
+/// Drives a tracker by hand. Each call is a `declare` that carries a name.
+struct Wire {
+    tracker: Tracker,
+    replies: (ReplySender, UnboundedReceiver<Vec<Reply>>),
+    now: Instant,
+    last_id: u64,
+}
+
+impl Wire {
+    /// One that has just asked for the fast inbox.
+    fn asking() -> Wire {
+        let (tracker, replies) = (Tracker::new(), unbounded_channel());
+        let mut wire = Wire { tracker, replies, now: Instant::now(), last_id: 0 };
+        for _ in 0..8 {
+            assert_eq!(wire.call("first"), ["first to rpc"]);
+            wire.answer(json!([{"status": "ok"}]));
+        }
+        assert_eq!(wire.call("a"), ["ping to rpc"]);
+        wire
+    }
+
+    fn call(&mut self, name: &str) -> Vec<String> {
+        let call = iter::once(Call::Declare { worker: name.into() });
+        self.tracker.post(call, 0, &self.replies.0, Timeout::Never, self.now);
+        self.sent_after(0)
+    }
+
+    fn sent_after(&mut self, millis: u64) -> Vec<String> {
+        self.now += Duration::from_millis(millis);
+        let next = || {
+            let message = self.tracker.next_message(self.now)?;
+            let body: Value =
+                serde_json::from_slice(&self.tracker.send(&message, self.now)?).unwrap();
+            self.last_id = message.id;
+            let name = body[0]["worker"].as_str().unwrap_or("ping");
+            Some(format!("{name} to {}", message.fast.as_deref().unwrap_or("rpc")))
+        };
+        iter::from_fn(next).collect()
+    }
+
+    fn answer(&self, body: Value) {
+        self.tracker.answer(self.last_id, body.to_string().as_bytes(), self.now);
+    }
+
+    fn name_fast_inbox(&mut self, routing_key: &str) -> Vec<String> {
+        self.answer(json!({"status": "ok", "fast_inbox": routing_key}));
+        self.sent_after(0)
+    }
+}
+
+#[test]
+fn a_fast_inbox_is_not_used_if_a_call_was_sent_behind_the_ping_that_names_it() {
+    let mut wire = Wire::asking();
+    let ping = wire.last_id;
+    assert_eq!(wire.sent_after(500), ["a to rpc"]);
+    wire.last_id = ping;
+    wire.name_fast_inbox("one");
+    assert_eq!(wire.call("b"), ["b to rpc"]);
+}
+
+#[test]
+fn after_a_return_open_calls_are_resent_in_order_ahead_of_new_ones() {
+    let mut wire = Wire::asking();
+    assert_eq!(wire.name_fast_inbox("one"), ["a to one"]);
+    wire.tracker.on_returned("an older one");
+    assert_eq!(wire.call("b"), ["b to one"]);
+    wire.tracker.on_returned("one");
+    assert_eq!(wire.call("c"), ["a to rpc", "b to rpc", "c to rpc"]);
+}
+
+#[test]
+fn silence_ends_the_use_of_a_fast_inbox_only_when_the_leader_names_another() {
+    let mut wire = Wire::asking();
+    assert_eq!(wire.name_fast_inbox("one"), ["a to one"]);
+    assert_eq!(wire.sent_after(200), ["ping to rpc"]);
+    assert!(wire.name_fast_inbox("one").is_empty() && wire.sent_after(999).is_empty());
+    assert_eq!(wire.sent_after(1), ["ping to rpc"]);
+    assert_eq!(wire.name_fast_inbox("two"), ["a to rpc"]);
 }

@@ -58,7 +58,7 @@ fn works() -> Vec<Change> {
                 claim,
                 job: kept("running"),
                 skipped: true,
-                is_kept: true,
+                mode: crate::coordinator::store::RunMode::Usual,
             })),
         ),
         ("done", Stage::Done(JobResult::None)),

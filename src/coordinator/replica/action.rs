@@ -28,6 +28,8 @@ pub(crate) enum Action {
     Measure(Name),
     /// Send it through the inbox.
     Post(Control),
+    /// Send it through the fast inbox that has this routing key.
+    PostFast(Name, Control),
     /// This delivery and all before it are dealt with.
     Ack(u64),
     Reject(u64),

@@ -213,28 +213,33 @@ impl Replica {
         self.leader().is_some_and(|leader| !leader.is_rewriting() && !leader.rules.is_turn_full())
     }
 
-    pub fn deliver(&mut self, tag: u64, message: InboxMessage<'_>, now: Time) {
+    /// A message from the fast inbox has no tag, since it is never delivered again.
+    pub fn deliver(&mut self, tag: Option<u64>, message: InboxMessage<'_>, now: Time) {
         let Mode::Leading(leader) = &mut self.mode else {
             return;
         };
         let input = match message {
-            InboxMessage::Unreadable => return self.actions.push(Action::Reject(tag)),
+            InboxMessage::Unreadable => return self.actions.extend(tag.map(Action::Reject)),
             InboxMessage::Calls(envelope, body) => {
                 let namespace = &self.settings.namespace;
                 if envelope.reply_to.as_ref().is_some_and(|to| namespace.recipient(to).is_none()) {
-                    return self.actions.push(Action::Reject(tag));
+                    return self.actions.extend(tag.map(Action::Reject));
                 }
                 Some(Input::Calls(envelope, body))
             }
-            InboxMessage::Control(Control::Marker { leader, number }) => {
-                (leader == self.id).then_some(Input::Marker(number))
+            InboxMessage::Control(Control::Marker { leader: id, .. }) if id != self.id => None,
+            InboxMessage::Control(marker @ Control::Marker { number, .. }) => {
+                // Calls come through both inboxes, so it passes through one and then the other.
+                let next = leader.rules.fast_inbox().filter(|_| tag.is_some());
+                self.actions.extend(next.map(|next| Action::PostFast(next.clone(), marker)));
+                next.is_none().then_some(Input::Marker(number))
             }
             InboxMessage::Control(Control::Tick { peer, offset }) => (peer.name
                 != self.settings.name)
                 .then(|| Input::Standby { peer: *peer, lag: self.offset.saturating_sub(offset) }),
         };
         input.into_iter().for_each(|input| leader.rules.apply(input, now));
-        leader.note_delivery(tag);
+        tag.into_iter().for_each(|tag| leader.note_delivery(tag));
     }
 
     /// For all that does not come through the inbox. Only a leader has a use for it.

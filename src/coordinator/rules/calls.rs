@@ -11,6 +11,7 @@ use super::{
     kinds,
     queries::{self, Paging},
     schedules::calendar,
+    waiters,
 };
 use crate::{
     coordinator::store::{Asker, JobResult, Name, WaitingOp},
@@ -20,7 +21,8 @@ use crate::{
     },
 };
 
-const READ_AHEAD: usize = 32;
+/// Rows are fetched from memory this many at a time, which costs little more than one.
+pub(super) const READ_AHEAD: usize = 32;
 
 /// A call that has been read, and not yet applied.
 struct Read {
@@ -130,6 +132,13 @@ impl Rules {
             return Ok(answer);
         }
         let given = || given.as_ref().map_err(Refusal::clone);
+        let key = match (call.job(), call.key()) {
+            (Some(_), Some(_)) => {
+                return Err(Refusal::bad("a report takes `job` or `key`, not both"));
+            }
+            (_, key) => key,
+        };
+        let key = || key.map_or_else(|| given().map(|given| given.key), Ok);
         let Rules { works, waiters, flows, schedules, gates, processes, .. } = self;
         match call {
             Call::Request { wait, .. } => {
@@ -141,31 +150,37 @@ impl Rules {
             Call::Result { wait, .. } => {
                 waiters.ask(works, WaitingOp::Result, given()?, wait, asker)
             }
+            Call::SubmitUrls { shared, urls } => self.submit_urls(&shared, &urls),
+            Call::DoneUrls { shared, urls } => self.done_urls(&shared, &urls, asker),
+            Call::Start { keep: Some(false), early: Some(true), .. } => {
+                Err(Refusal::bad("a `start` with `keep: false` cannot be `early`; leave that out"))
+            }
             Call::Start { keep: Some(false), .. } => {
                 waiters.ask(works, WaitingOp::Start, &given()?.not_kept()?, None, asker)
             }
             Call::Start { .. } if !given()?.can_be_published() => Err(Refusal::bad(
                 "a job without a ticket must name its `queue`, so that it can be published again",
             )),
+            Call::Start { early: Some(true), .. } => {
+                waiters::check(&works.cx, WaitingOp::Start, given()?, asker)?;
+                works.start_early(given()?, asker)
+            }
             Call::Start { .. } => waiters.ask(works, WaitingOp::Start, given()?, None, asker),
 
             Call::Queued { token, .. } => Ok(works.queued(given()?.key, token, asker)),
-            Call::Done { token, result, result_dropped, .. } => works.done(
-                given()?,
-                token,
-                JobResult::new(result, result_dropped == Some(true)),
-                asker,
-            ),
-            Call::Release { job: None, key: Some(key), token } => Ok(works.release(key, token)),
-            Call::Release { key: Some(_), .. } => {
-                Err(Refusal::bad("`release` takes `job` or `key`, not both"))
+            Call::Done { key: Some(_), token: None, .. } => {
+                Err(Refusal::bad("`done` by `key` needs the `token`; without one, send the `job`"))
             }
-            Call::Release { token, .. } => Ok(works.release(given()?.key, token)),
+            Call::Done { token, result, result_dropped, .. } => {
+                let result = JobResult::new(result, result_dropped == Some(true));
+                works.done(key()?, given().ok(), token, result, asker)
+            }
+            Call::Release { token, .. } => Ok(works.release(key()?, token)),
             Call::Throttled { token, retry_after, pause, .. } => {
-                Ok(works.throttled(given()?.key, token, retry_after.as_ref(), pause.as_deref()))
+                Ok(works.throttled(key()?, token, retry_after.as_ref(), pause.as_deref()))
             }
             Call::Fail { token, error, permanent, .. } => {
-                Ok(works.fail(given()?.key, token, &error, permanent == Some(true)))
+                Ok(works.fail(key()?, token, &error, permanent == Some(true)))
             }
             Call::Cancel { .. } => Ok(works.cancel(given()?.key)),
             Call::Forget { .. } => Ok(works.forget(given()?.key)),

@@ -51,6 +51,8 @@ pub(super) struct Term {
     pub since: Time,
     /// Tokens up to this one were given by earlier leaders.
     pub inherited: Token,
+    /// Its routing key, and when that last changed.
+    pub fast_inbox: (Option<Name>, Time),
 }
 
 impl Context {
@@ -60,7 +62,8 @@ impl Context {
     }
 
     pub fn begin_term(&mut self, epoch: u64) {
-        self.term = Term { epoch, since: self.now, inherited: self.store.last_token };
+        self.term =
+            Term { epoch, since: self.now, inherited: self.store.last_token, ..Term::default() };
         (self.totals, self.emptied, self.warnings) = Default::default();
     }
 
@@ -99,6 +102,11 @@ impl Context {
     /// Starts the count towards [`is_turn_full`](Context::is_turn_full) again.
     pub fn renew_budget(&mut self) {
         self.output_bytes = 0;
+    }
+
+    /// Those of this turn so far.
+    pub fn changes(&self) -> &[Change] {
+        &self.output.changes
     }
 
     pub fn has_output(&self) -> bool {
@@ -166,7 +174,11 @@ impl Context {
 
     /// Tells a caller that its claim has ended.
     pub fn notify_revoked(&mut self, caller: &Name, key: Key, token: Token, reason: &str) {
-        let body = ReplyBody::Notice(Notice::Revoked { key, token, reason: reason.into() });
+        self.notify(caller, Notice::Revoked { key, token, reason: reason.into() });
+    }
+
+    pub fn notify(&mut self, caller: &Name, notice: Notice) {
+        let body = ReplyBody::Notice(notice);
         let reply = Reply { to: caller.clone(), correlation_id: None, body, declares: Vec::new() };
         self.emit(Effect::Reply(reply));
     }

@@ -21,6 +21,9 @@ pub(crate) enum Input<'a> {
     Probed(Name, Liveness),
     /// An [`Inquiry::Marker`] came through the inbox.
     Marker(u64),
+    /// The routing key of this leader's fast inbox, if it has one. Any earlier one has gone, and
+    /// the calls in it too.
+    FastInbox(Option<Name>),
     /// The broker blocks publishers. This comes once a second while it does.
     Alarm,
     /// Answers an [`Effect::Publish`].

@@ -39,6 +39,7 @@ mod standbys;
 pub(crate) mod tests;
 mod timers;
 mod transfer;
+mod urls;
 mod waiters;
 mod works;
 
@@ -172,6 +173,7 @@ impl Rules {
             Input::HearsEvents(hears) => works.callers.set_hears_events(&mut works.cx, hears),
             Input::Probed(caller, liveness) => self.on_probed(&caller, liveness),
             Input::Marker(number) => works.on_marker(number),
+            Input::FastInbox(routing_key) => works.cx.term.fast_inbox = (routing_key, now),
             Input::Alarm => works.callers.on_alarm(now),
             Input::Published { key, serial, outcome } => works.on_published(key, serial, outcome),
             Input::Measured { queue, depth } => works.on_measured(&queue, depth),
@@ -201,6 +203,7 @@ impl Rules {
         }
         self.listings.step(&mut self.works, &self.processes);
         self.gates.forward(&mut self.works);
+        self.works.recall_early_claims();
         self.works.cx.take_output()
     }
 
@@ -218,6 +221,11 @@ impl Rules {
 
     pub fn store(&self) -> &Store {
         &self.works.cx.store
+    }
+
+    /// Its routing key.
+    pub fn fast_inbox(&self) -> Option<&Name> {
+        self.works.cx.term.fast_inbox.0.as_ref()
     }
 
     pub fn kind_figures(&self) -> Vec<KindFigures> {

@@ -7,7 +7,7 @@ use super::{
     context::Context,
     given::Given,
     timers::Timers,
-    works::{Ending, Outcome, Works},
+    works::{Ending, Outcome, Timing, Works},
 };
 use crate::{
     coordinator::store::{Asker, CallId, Change, Name, Waiter, WaiterId, WaitingOp},
@@ -53,7 +53,7 @@ impl Waiters {
             }
             return Ok(Answer::new(Status::Waiting));
         }
-        let answer = attempt(works, op, given, asker, false)?;
+        let answer = attempt(works, op, given, asker, Timing::Ready)?;
         if answer.status != Status::Waiting {
             return Ok(answer);
         } else if wait == Some(Span::ZERO) {
@@ -159,7 +159,8 @@ impl Waiters {
         let Some(Waiter { asker, op, job, .. }) = works.cx.store.waiters.get(&id).cloned() else {
             return true;
         };
-        let answer = Given::parse(job).and_then(|given| attempt(works, op, &given, &asker, true));
+        let answer = Given::parse(job)
+            .and_then(|given| attempt(works, op, &given, &asker, Timing::AfterWait));
         let answer = answer.unwrap_or_else(|refusal| Answer { key: Some(id.0), ..refusal.into() });
         let is_final = answer.status != Status::Waiting;
         if is_final {
@@ -209,7 +210,12 @@ fn position(id: WaiterId, waiter: &Waiter) -> Option<(Key, Name, CallId)> {
     Some((id.0, waiter.asker.reply_to.clone()?, waiter.asker.call()?))
 }
 
-fn check(cx: &Context, op: WaitingOp, given: &Given, asker: &Asker) -> Result<(), Refusal> {
+pub(super) fn check(
+    cx: &Context,
+    op: WaitingOp,
+    given: &Given,
+    asker: &Asker,
+) -> Result<(), Refusal> {
     if matches!(op, WaitingOp::Request | WaitingOp::Start) && caller(cx, asker).is_none() {
         let message = format!(
             "a claim ends with its caller, so declare an exclusive queue named \
@@ -229,12 +235,12 @@ fn attempt(
     op: WaitingOp,
     given: &Given,
     asker: &Asker,
-    has_waited: bool,
+    timing: Timing,
 ) -> Result<Answer, Refusal> {
     match op {
         WaitingOp::Request => works.request(given, asker),
         WaitingOp::Submit => works.submit(given),
-        WaitingOp::Start | WaitingOp::EarlyStart => works.start(given, asker, has_waited),
+        WaitingOp::Start | WaitingOp::EarlyStart => works.start(given, asker, timing),
         WaitingOp::Result => Ok(works.result(given.key)),
     }
 }

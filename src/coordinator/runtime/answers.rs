@@ -33,7 +33,8 @@ const DECLARE_WITHIN: Duration = Duration::from_secs(10);
 pub(super) enum Outgoing {
     Reply(Reply),
     Event(Event),
-    Control(Control),
+    /// With its queue.
+    Control(String, Control),
     Ack(Channel, u64),
     Reject(Channel, u64),
 }
@@ -104,6 +105,7 @@ impl Sender {
     }
 
     async fn send(&mut self, batch: Vec<Outgoing>) {
+        let may_switch = batch.iter().any(names_fast_inbox);
         for outgoing in batch {
             match outgoing {
                 Outgoing::Reply(reply) if reply.declares.is_empty() => self.reply(reply).await,
@@ -112,8 +114,8 @@ impl Sender {
                     let (exchange, body) = (self.namespace.events(), json(&event));
                     self.events.push(Message::to_exchange(exchange, event.topic(), body)).await;
                 }
-                Outgoing::Control(note) => {
-                    let message = Message::to_queue(self.namespace.inbox(), json(&note));
+                Outgoing::Control(queue, note) => {
+                    let message = Message::to_queue(queue, json(&note));
                     self.replies.push(Message { kind: Some(CONTROL), ..message }).await;
                 }
                 Outgoing::Ack(channel, tag) => {
@@ -122,6 +124,10 @@ impl Sender {
                 }
                 Outgoing::Reject(channel, tag) => drop(channel.reject(tag).await),
             }
+        }
+        // A successor must not be given a caller's calls again once later ones have gone another way.
+        if may_switch {
+            self.ack().await;
         }
         for sink in [&mut self.replies, &mut self.direct, &mut self.events] {
             sink.flush().await;
@@ -172,6 +178,10 @@ impl Sender {
             Some(reply)
         });
     }
+}
+
+fn names_fast_inbox(outgoing: &Outgoing) -> bool {
+    matches!(outgoing, Outgoing::Reply(Reply { body: ReplyBody::Answer(it), .. }) if it.fast_inbox.is_some())
 }
 
 fn json(value: &impl serde::Serialize) -> Vec<u8> {

@@ -1,16 +1,19 @@
 //! The inbox's connection. It never publishes, so an alarm never blocks it.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
-use futures_util::{FutureExt, future::BoxFuture};
+use futures_util::{
+    FutureExt,
+    future::{BoxFuture, OptionFuture},
+};
 use tracing::{debug, warn};
 
-use super::Config;
+use super::{Config, fast_inbox::FastInbox};
 use crate::{
     amqp::{
         self, Channel, Connection, Consume, Consumer, Delivery, Flaw, ReadLimits, Retry, topology,
     },
-    coordinator::{replica::InboxMessage, rules::Envelope},
+    coordinator::{replica::InboxMessage, rules::Envelope, store::Name},
     protocol::{Namespace, limits},
 };
 
@@ -33,14 +36,18 @@ enum State {
 }
 
 struct Open {
-    connection: Connection,
+    connection: Arc<Connection>,
     channel: Channel,
     consumer: Consumer,
+    /// `None` if the broker has refused it, as at a limit on queues.
+    fast: Option<FastInbox>,
 }
 
 pub(super) enum Arrival {
     Opened,
     Delivery(Box<Delivery>),
+    /// From the fast inbox.
+    Fast(Box<Delivery>),
     /// It opens again by itself, and the broker redelivers whatever was not acked.
     Lost,
 }
@@ -58,8 +65,8 @@ impl Inbox {
                 self.state = State::Open(Box::new(opening.await));
                 Arrival::Opened
             }
-            State::Open(open) => match open.consumer.next().await {
-                Ok(delivery) => Arrival::Delivery(Box::new(delivery)),
+            State::Open(open) => match open.next().await {
+                Ok(arrival) => arrival,
                 Err(error) => {
                     warn!("lost the inbox: {error}");
                     self.reopen();
@@ -83,6 +90,12 @@ impl Inbox {
         }
     }
 
+    /// Its routing key.
+    pub fn fast_inbox(&self) -> Option<Name> {
+        let State::Open(open) = &self.state else { return None };
+        open.fast.as_ref().map(|fast| fast.routing_key.clone())
+    }
+
     /// The broker then turns to the next coordinator.
     pub async fn close(&self) {
         if let State::Open(open) = &self.state {
@@ -90,6 +103,16 @@ impl Inbox {
             open.channel.close().await;
             open.connection.close().await;
         }
+    }
+}
+
+impl Open {
+    async fn next(&mut self) -> amqp::Result<Arrival> {
+        let fast = OptionFuture::from(self.fast.as_mut().map(FastInbox::next));
+        Ok(tokio::select! {
+            delivery = self.consumer.next() => Arrival::Delivery(Box::new(delivery?)),
+            Some(delivery) = fast => Arrival::Fast(Box::new(delivery?)),
+        })
     }
 }
 
@@ -107,12 +130,15 @@ async fn open(config: Config) -> Open {
 
 async fn try_open(config: &Config) -> amqp::Result<Open> {
     let connection = config.broker.connect(&config.connection_name("inbox"), READ_LIMITS).await?;
+    let connection = Arc::new(connection);
     topology::declare(&connection, &config.settings.namespace).await?;
+    let fast = FastInbox::open(&connection, config).await;
+    let fast = fast.inspect_err(|error| warn!("calls will be slower: no fast inbox: {error}")).ok();
     let (queue, tag) = (&config.settings.namespace.inbox(), &config.settings.name);
     let channel = connection.channel().await?;
     let consumer =
         channel.consume(Consume { queue, tag, prefetch: Some(PREFETCH), from: None }).await?;
-    Ok(Open { connection, channel, consumer })
+    Ok(Open { connection, channel, consumer, fast })
 }
 
 pub(super) fn read<'a>(delivery: &'a Delivery, namespace: &Namespace) -> InboxMessage<'a> {

@@ -6,6 +6,7 @@
 
 mod answers;
 mod events;
+mod fast_inbox;
 mod gates;
 mod inbox;
 mod links;

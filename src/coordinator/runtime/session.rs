@@ -202,22 +202,34 @@ impl<'a> Session<'a> {
 
     fn receive(&mut self, arrival: Arrival) {
         match arrival {
-            Arrival::Opened if self.role == Role::Leader => {}
+            Arrival::Opened if self.role == Role::Leader => self.note_fast_inbox(),
             Arrival::Opened => {
                 info!(epoch = self.replica.epoch(), "standing by");
                 self.replica.tick(now());
             }
-            Arrival::Lost => self.replica.forget_deliveries(),
+            Arrival::Lost => {
+                self.replica.forget_deliveries();
+                self.note_fast_inbox();
+            }
+            Arrival::Fast(delivery) => self.deliver(None, &delivery),
             Arrival::Delivery(delivery) if self.role == Role::Leader => {
-                self.last_intake = (Instant::now(), self.publisher.crowding());
-                let message = inbox::read(&delivery, &self.config.settings.namespace);
-                self.timed(|replica, now| replica.deliver(delivery.tag, message, now));
+                self.deliver(Some(delivery.tag), &delivery);
             }
             Arrival::Delivery(delivery) => {
                 self.first_delivery = Some(delivery);
                 self.replica.stand();
             }
         }
+    }
+
+    fn deliver(&mut self, tag: Option<u64>, delivery: &Delivery) {
+        self.last_intake = (Instant::now(), self.publisher.crowding());
+        let message = inbox::read(delivery, &self.config.settings.namespace);
+        self.timed(|replica, now| replica.deliver(tag, message, now));
+    }
+
+    fn note_fast_inbox(&mut self) {
+        self.apply([Input::FastInbox(self.inbox.fast_inbox())]);
     }
 
     /// Reads this entry, and those that have already come behind it.
@@ -265,6 +277,7 @@ impl<'a> Session<'a> {
         if role == Role::Leader {
             let (epoch, stored_bytes) = (self.replica.epoch(), self.replica.store().bytes());
             info!(epoch, stored_bytes, "leading");
+            self.note_fast_inbox();
             self.first_delivery
                 .take()
                 .into_iter()
@@ -275,6 +288,7 @@ impl<'a> Session<'a> {
 
     async fn carry_out_actions(&mut self) -> Result<(), Error> {
         let (mut records, mut batch) = (Vec::new(), Vec::new());
+        let namespace = &self.config.settings.namespace;
         for action in self.replica.take_actions() {
             let inbox = || self.inbox.channel().cloned();
             match action {
@@ -294,7 +308,10 @@ impl<'a> Session<'a> {
                 Action::Effect(Effect::Gate(name, effect)) => self.gates.carry_out(name, effect),
                 Action::Probe(caller) => self.probes.push(caller),
                 Action::Measure(queue) => self.measure(queue),
-                Action::Post(control) => batch.push(Outgoing::Control(control)),
+                Action::Post(note) => batch.push(Outgoing::Control(namespace.inbox(), note)),
+                Action::PostFast(routing_key, note) => {
+                    batch.push(Outgoing::Control(namespace.fast_inbox(&routing_key), note));
+                }
                 Action::Ack(tag) => batch.extend(inbox().map(|it| Outgoing::Ack(it, tag))),
                 Action::Reject(tag) => batch.extend(inbox().map(|it| Outgoing::Reject(it, tag))),
                 Action::LeaveInbox => {

@@ -32,6 +32,8 @@ pub(super) struct Broker {
     pub tail: [Vec<Vec<u8>>; 2],
     pub synced: Vec<Vec<u8>>,
     pub inbox: Inbox,
+    /// By routing key. Each goes with its coordinator's consumer of the inbox.
+    pub fast_inboxes: BTreeMap<Name, VecDeque<Mail>>,
     pub copies: Vec<JobCopy>,
     /// Those of live callers.
     pub reply_queues: BTreeMap<Name, Pipe<Reply>>,
@@ -129,6 +131,17 @@ impl Broker {
         });
     }
 
+    /// To the fast inbox that has this routing key, or else to the inbox. Returns whether it arrived.
+    pub fn post(&mut self, fast: Option<&str>, mail: Mail) -> bool {
+        match fast {
+            Some(key) => self.fast_inboxes.get_mut(key).map(|it| it.push_back(mail)).is_some(),
+            None => {
+                self.inbox.post(mail);
+                true
+            }
+        }
+    }
+
     pub fn ack(&mut self, copy: u64) {
         self.copies.retain(|other| other.id != copy);
     }
@@ -150,7 +163,9 @@ impl Broker {
     }
 
     pub fn is_drained(&self) -> bool {
-        let has_calls = self.inbox.messages.iter().any(|(_, mail)| matches!(mail, Mail::Calls(..)));
+        let fast = self.fast_inboxes.values().flatten();
+        let mut waiting = self.inbox.messages.iter().map(|(_, mail)| mail).chain(fast);
+        let has_calls = waiting.any(|mail| matches!(mail, Mail::Calls(..)));
         !has_calls && self.copies.is_empty() && self.late_records.is_empty()
     }
 }

@@ -1,6 +1,6 @@
 //! A producer or a worker. Its calls, resends and claims are kept by the real client's tracker.
 
-use std::{collections::BTreeMap, iter, time::Instant};
+use std::{collections::BTreeMap, iter, sync::Arc, time::Instant};
 
 use serde_json::{Value, json};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
@@ -22,7 +22,8 @@ pub(super) struct Caller {
     /// The calls that have no final answer, by number.
     pending: BTreeMap<usize, Pending>,
     calls: usize,
-    outbox: Pipe<Mail>,
+    /// Each with the routing key of its fast inbox, if it has one.
+    outbox: Pipe<(Option<Arc<str>>, Mail)>,
 }
 
 #[derive(Default)]
@@ -46,8 +47,8 @@ impl Caller {
 
     /// Some of its last calls still arrive. It comes back as a new caller.
     pub fn crash(&mut self, world: &mut World) {
-        while let Some(mail) = self.outbox.pop(Time::NEVER).filter(|_| !world.one_in(3)) {
-            world.broker.inbox.post(mail);
+        while let Some((fast, mail)) = self.outbox.pop(Time::NEVER).filter(|_| !world.one_in(3)) {
+            world.broker.post(fast.as_deref(), mail);
         }
         world.broker.disconnect(&self.name);
         world.oracle.facts.dead_callers.insert(self.name.clone());
@@ -74,7 +75,7 @@ impl Caller {
         {
             // It takes no notice of revocations, which is the worst that a worker can do.
             let Some(id) = id.map(|id| id.parse().unwrap()) else { continue };
-            if self.tracker.route(id).is_some() || !Planted::KeepLateGrants.is_in() {
+            if self.tracker.is_open(id) || !Planted::KeepLateGrants.is_in() {
                 self.tracker.answer(id, &body, now);
             }
         }
@@ -86,12 +87,15 @@ impl Caller {
         }
         self.send_what_is_due(now, world);
         while world.broker.alarm_until <= world.now
-            && let Some(mail) = self.outbox.pop(world.now)
+            && let Some((fast, mail)) = self.outbox.pop(world.now)
         {
             if let Mail::Calls(_, body) = &mail {
                 world.oracle.facts.note_arrival(&calls(body), world.now);
             }
-            world.broker.inbox.post(mail);
+            // A node that is down returns nothing.
+            if !world.broker.post(fast.as_deref(), mail) && !world.one_in(4) {
+                self.tracker.on_returned(&fast.unwrap());
+            }
         }
     }
 
@@ -100,7 +104,8 @@ impl Caller {
         let in_hand = copies.iter().filter(|it| it.holder.as_ref() == Some(&self.name)).count();
         for copy in copies.iter_mut().filter(|it| it.holder.is_none()).take(PREFETCH - in_hand) {
             (copy.holder, copy.was_delivered) = (Some(self.name.clone()), true);
-            let call = json!({"op": "start", "job": copy.job.decode::<Value>().unwrap()});
+            let (job, early) = (copy.job.decode::<Value>().unwrap(), world.rng.u8(..3) == 0);
+            let call = json!({"op": "start", "job": job, "early": early});
             self.plan(Pending { call, due: Some(world.now), copy: Some(copy.id), guard: None });
         }
     }
@@ -117,13 +122,13 @@ impl Caller {
             let call = Body::parse(text.as_bytes()).unwrap().calls().next().unwrap().1.unwrap();
             self.tracker.post(iter::once(call), number, &self.replies.0, Timeout::Never, now);
         }
-        let resent = self.tracker.due(RESEND_AFTER, now);
-        for id in resent.into_iter().chain(iter::from_fn(|| self.tracker.next_batch(now))) {
-            let body = self.tracker.send(id, now).unwrap();
+        self.tracker.resend(RESEND_AFTER, now);
+        while let Some(message) = self.tracker.next_message(now) {
+            let (id, body) = (message.id, self.tracker.send(&message, now).unwrap());
             calls(&body).iter().for_each(|call| world.oracle.facts.note_call(call));
             let (reply_to, correlation_id) = (Some(self.name.clone()), Some(id.to_string().into()));
             let envelope = Envelope { reply_to, correlation_id, is_admin: false };
-            self.outbox.push(world.soon(), Mail::Calls(envelope, body));
+            self.outbox.push(world.soon(), (message.fast, Mail::Calls(envelope, body)));
         }
     }
 
@@ -147,6 +152,10 @@ impl Caller {
                     guard: Some(guard),
                 });
             }
+            None if answer.status == Status::Later => {
+                pending.call["early"] = false.into();
+                self.plan(Pending { due: Some(world.within(50)), ..pending });
+            }
             // The store may stay full for good, which keeps out only a copy whose work is absent.
             None if answer.code == Some(ErrorCode::Full)
                 && pending.call["op"] == "start"
@@ -169,7 +178,8 @@ impl Caller {
         let hangs = job["run_for"].is_number() && world.one_in(3);
         let ends = world.within(if hangs { 8_000 } else { 200 });
         world.oracle.check_run(&job, world.now, ends, call["op"] == "done");
-        (call["job"], call["token"]) = (job, guard.token.into());
+        let (field, work) = if world.rng.bool() { ("job", job) } else { ("key", json!(guard.key)) };
+        (call[field], call["token"]) = (work, guard.token.into());
         let acks_early = world.one_in(4);
         copy.filter(|_| acks_early).into_iter().for_each(|copy| world.broker.ack(copy));
         self.plan(Pending { call, due: Some(ends), copy, guard: Some(guard) });
@@ -177,5 +187,5 @@ impl Caller {
 }
 
 fn calls(body: &[u8]) -> Vec<Value> {
-    serde_json::from_slice(body).unwrap()
+    serde_json::from_slice(body).unwrap_or_else(|_| vec![serde_json::from_slice(body).unwrap()])
 }

@@ -10,6 +10,7 @@ use crate::{
         journal::{Retention, Stamp, Tail},
         replica::{Action, InboxMessage, Replica, Role, StepDown},
         rules::{Depth, Effect, Input, Publish, Settings},
+        store::Name,
     },
     protocol::{Span, Time},
 };
@@ -190,12 +191,17 @@ impl Coordinator {
         if self.consumer.is_none() && self.replica.role() != Role::CatchingUp {
             let consumer = world.broker.new_id();
             world.broker.inbox.join(*self.consumer.insert(consumer));
+            world.broker.fast_inboxes.insert(fast_inbox(consumer), VecDeque::new());
+        }
+        let routing_key = self.consumer.map(fast_inbox);
+        if self.replica.rules().is_some_and(|rules| rules.fast_inbox() != routing_key.as_ref()) {
+            self.replica.apply(Input::FastInbox(routing_key.clone()), now);
         }
         if !self.prefetched.is_empty() {
             self.replica.stand();
         }
         while self.replica.takes_messages()
-            && let Some((tag, mail)) = self.prefetched.pop_front()
+            && let Some((tag, mail)) = self.next_mail(routing_key.as_ref(), world)
         {
             let message = match &mail {
                 Mail::Calls(envelope, body) => InboxMessage::Calls(envelope.clone(), Some(body)),
@@ -208,6 +214,24 @@ impl Coordinator {
         }
         self.replica.turn(now);
         self.carry_out_actions(world);
+    }
+
+    /// Either inbox may be read first, and the fast one may be slow.
+    fn next_mail(
+        &mut self,
+        routing_key: Option<&Name>,
+        world: &mut World,
+    ) -> Option<(Option<u64>, Mail)> {
+        let is_read = !world.one_in(4);
+        let fast =
+            routing_key.filter(|_| is_read).and_then(|it| world.broker.fast_inboxes.get_mut(it));
+        match fast.and_then(VecDeque::pop_front) {
+            Some(mail) => {
+                world.oracle.facts.fast_messages += 1;
+                Some((None, mail))
+            }
+            None => self.prefetched.pop_front().map(|(tag, mail)| (Some(tag), mail)),
+        }
     }
 
     fn carry_out_actions(&mut self, world: &mut World) {
@@ -279,6 +303,7 @@ impl Coordinator {
                 self.reports.push(soon, Input::Measured { queue, depth });
             }
             Action::Post(note) => broker.inbox.post(Mail::Control(note)),
+            Action::PostFast(to, note) => drop(broker.post(Some(&to), Mail::Control(note))),
             Action::Ack(tag) => {
                 consumer.into_iter().for_each(|it| broker.inbox.ack_through(it, tag))
             }
@@ -287,7 +312,10 @@ impl Coordinator {
     }
 
     fn leave_inbox(&mut self, world: &mut World) {
-        self.consumer.take().into_iter().for_each(|consumer| world.broker.inbox.leave(consumer));
+        if let Some(consumer) = self.consumer.take() {
+            world.broker.inbox.leave(consumer);
+            world.broker.fast_inboxes.remove(&fast_inbox(consumer));
+        }
         self.prefetched.clear();
     }
 
@@ -317,4 +345,8 @@ impl Coordinator {
             oracle.breach(format!("the indexes of a leader's {part} are not those of its rows"));
         }
     }
+}
+
+fn fast_inbox(consumer: u64) -> Name {
+    format!("fast.{consumer}").into()
 }

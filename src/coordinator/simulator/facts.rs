@@ -14,7 +14,7 @@ pub(super) struct Facts {
     pub dead_callers: BTreeSet<Name>,
     /// Claims that their holders have reported on.
     pub reported: BTreeSet<Token>,
-    /// When the first such report reached the inbox.
+    /// When the first such report reached an inbox.
     pub arrivals: BTreeMap<Token, Time>,
     /// Works that someone has cancelled, or called done without a claim.
     pub disturbed: BTreeSet<Key>,
@@ -27,6 +27,8 @@ pub(super) struct Facts {
     pub power_cuts: usize,
     /// How often a leader has found more in the synced tail than a crash would leave.
     pub restorations: usize,
+    pub fast_messages: usize,
+    pub recalls: usize,
 }
 
 impl Facts {

@@ -9,7 +9,7 @@ use super::{
     workload::{CALLBACK, TICK},
 };
 use crate::{
-    coordinator::store::{Change, Member, Name, RowId, Stage, Step, Work},
+    coordinator::store::{Change, Limits, Member, Name, RowId, RunMode, Stage, Step, Work},
     protocol::{Job, Key, State, Time, Token},
 };
 
@@ -25,6 +25,7 @@ pub(super) struct Model {
     /// When each lane last did anything.
     pub lane_activity: BTreeMap<Name, Time>,
     pub ticks: BTreeSet<(String, Time)>,
+    pub free_deaths: usize,
 }
 
 impl Model {
@@ -36,6 +37,7 @@ impl Model {
                 let old = self.state.work(*key).cloned().unwrap_or_default();
                 let new = new.clone().unwrap_or_default();
                 checked = (self.lanes.check(&self.state, *key, [&old, &new], facts))
+                    .and(self.check_early_claim(&old, &new))
                     .and(self.check_change(*key, &old, &new, facts, clock))
                     .map_err(|breach| format!("{breach}: from {old:#?} to {new:#?}"));
             }
@@ -110,6 +112,25 @@ impl Model {
         match new.job() {
             Some(kept) if new.token != old.token && new.state() != State::Running => {
                 self.check_acceptance(key, old, new, &Job::parse(&kept.text).unwrap())
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn check_early_claim(&mut self, old: &Work, new: &Work) -> Checked {
+        match (&old.stage, &new.stage) {
+            (_, Stage::Running(run)) if run.mode == RunMode::Early && old.token != new.token => {
+                let Limits { rate, concurrency, ordered, .. } =
+                    self.state.limits(&run.job.route.lane);
+                let is_unlimited =
+                    (rate, concurrency, ordered == Some(true)) == (None, None, false);
+                let is_clean = old.history().crashes == 0 && old.history().crashed_run.is_none();
+                let is_free = is_unlimited && is_clean && run.claim.until == Time::NEVER;
+                ensure(is_free, "a job was claimed early that must not be")
+            }
+            (Stage::Running(run), _) if run.mode == RunMode::Early => {
+                self.free_deaths += usize::from(new.history().crashed_run == Some(old.token));
+                ensure(new.history().crashes == 0, "a job that was claimed early was blamed")
             }
             _ => Ok(()),
         }

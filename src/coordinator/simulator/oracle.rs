@@ -18,7 +18,7 @@ use crate::{
         rules::{Effect, ReplyBody},
         store::{Change, Name, Stage, Store},
     },
-    protocol::{Answer, FlowState, Key, Span, Status, Time, Token},
+    protocol::{Answer, FlowState, Key, Notice, Span, Status, Time, Token},
 };
 
 /// Longer than a lane waits for a lost job, or a worker can hang.
@@ -167,7 +167,8 @@ impl Oracle {
         let Effect::Reply(reply) = effect else {
             return;
         };
-        if matches!(reply.body, ReplyBody::Notice(_)) {
+        if let ReplyBody::Notice(notice) = &reply.body {
+            self.facts.recalls += usize::from(matches!(notice, Notice::Recalled { .. }));
             return;
         }
         for answer in answers(&reply.body.clone().into_bytes()) {
@@ -284,7 +285,7 @@ impl Oracle {
     }
 
     /// What a run has been through.
-    pub fn tally(&self) -> [(&'static str, usize); 12] {
+    pub fn tally(&self) -> [(&'static str, usize); 15] {
         let model = &self.model;
         [
             ("claims", model.claims.len()),
@@ -298,6 +299,9 @@ impl Oracle {
             ("power cuts", self.facts.power_cuts),
             ("restorations from the tail", self.facts.restorations),
             ("starts in ordered lanes", model.lanes.ordered_starts),
+            ("messages through a fast inbox", self.facts.fast_messages),
+            ("deaths with an early claim", model.free_deaths),
+            ("recalls of early claims", self.facts.recalls),
             ("contested turns", model.lanes.contested_turns),
         ]
     }

@@ -65,7 +65,11 @@ pub(super) fn make_call(caller: &mut Caller, world: &mut World) {
     // Limits on every lane would have the floods take minutes.
     let lane = lane.filter(|lane| *lane != "*" || !world.profile.has_floods).unwrap_or(LANES[0]);
     let call = match world.rng.u32(..40) {
-        0..16 => json!({"op": "submit", "job": job(WORKS, world), "wait": 3}),
+        0 => {
+            let urls = [(); 3].map(|()| url(WORKS, world));
+            json!({"op": "submit_urls", "shared": {"backoff": 0.1, "attempts": 3, "fresh_for": 1}, "urls": urls})
+        }
+        1..16 => json!({"op": "submit", "job": job(WORKS, world), "wait": 3}),
         16..24 => {
             let job = json!({"url": url(WORKS, world), "queue": OWN_QUEUE, "fresh_for": world.rng.u8(..2)});
             json!({"op": "request", "job": job, "wait": world.rng.choice([0, 1, 30])})

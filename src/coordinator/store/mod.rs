@@ -5,10 +5,13 @@
 mod flow;
 mod frontier;
 mod gate;
+mod hints;
 mod lane;
+mod name_map;
 mod packed;
 mod page;
 mod schedule;
+mod sharded;
 mod shards;
 mod tables;
 pub(crate) mod v1;
@@ -22,15 +25,16 @@ pub(crate) use lane::{
     Advisory, Breaker, BreakerId, Bucket, Cancellation, Lane, Learned, Limits, Pause, Spending,
     Throttling, Trial,
 };
+pub(crate) use name_map::NameMap;
 pub(crate) use page::{Page, PageId};
 pub(crate) use schedule::{Schedule, When};
-pub(crate) use shards::Shard;
+pub(crate) use sharded::Shard;
 pub(crate) use tables::{Change, RowId, Store};
 pub(crate) use waiter::{Asker, CallId, Waiter, WaiterId, WaitingOp};
 pub(crate) use work::{
     Attempt, Claim, Dead, Held, History, JobResult, KeptJob, Publishing, Request, Retired,
-    RetiredBy, Route, Run, Stage, Stopping, Work,
+    RetiredBy, Route, Run, RunMode, Stage, Stopping, Work,
 };
 
-/// The name of a caller, queue, lane, flow or schedule. Cheap to clone.
-pub(crate) type Name = std::sync::Arc<str>;
+/// The name of a caller, queue, lane, flow or schedule. Cheap to clone, and one pointer wide.
+pub(crate) type Name = arcstr::ArcStr;

@@ -1,27 +1,17 @@
-//! The table of works: sorted by key, in a fixed number of short shards.
-//!
-//! A hash map would stop the world to grow, leave up to half its memory empty, and have no order
-//! for a sweep to follow. Keys are hashes already, so their first bits spread them evenly.
+//! The table of works, sorted by key, with the usual ones packed.
 
 use std::borrow::Cow;
 
 use super::{
     Work,
     packed::{Finished, QueueNames, Queued},
+    sharded::{Shard, Sharded},
 };
 use crate::protocol::Key;
 
-const BLOCKS: usize = 256;
-const SHARDS_PER_BLOCK: usize = 256;
-
-/// The works whose keys begin alike.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct Shard(u16);
-
-/// Blocks are built when first used, so that a small table is cheap.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(super) struct Shards {
-    blocks: Vec<Vec<Vec<(Key, Slot)>>>,
+    entries: Sharded<(Key, Slot)>,
     queues: QueueNames,
 }
 
@@ -33,26 +23,6 @@ enum Slot {
 }
 
 const _: () = assert!(size_of::<(Key, Slot)>() <= 48);
-
-impl Shard {
-    pub const COUNT: usize = BLOCKS * SHARDS_PER_BLOCK;
-
-    pub fn of(key: &Key) -> Shard {
-        Shard(u16::from_be_bytes([key.0[0], key.0[1]]))
-    }
-
-    pub fn all() -> impl Iterator<Item = Shard> {
-        (0..=u16::MAX).map(Shard)
-    }
-
-    pub fn number(self) -> usize {
-        self.0.into()
-    }
-
-    fn place(self) -> (usize, usize) {
-        (self.number() / SHARDS_PER_BLOCK, self.number() % SHARDS_PER_BLOCK)
-    }
-}
 
 impl Slot {
     fn new(work: &Work, queues: &mut QueueNames) -> Slot {
@@ -77,92 +47,49 @@ impl Slot {
     }
 }
 
-impl Default for Shards {
-    fn default() -> Shards {
-        Shards { blocks: vec![Vec::new(); BLOCKS], queues: QueueNames::default() }
-    }
-}
-
 impl Shards {
     pub fn get(&self, key: &Key) -> Option<Cow<'_, Work>> {
-        let entries = self.entries(Shard::of(key));
-        find(entries, key).ok().map(|at| entries[at].1.work(&self.queues))
+        self.find(key).ok().map(|at| self.entries.shard(Shard::of(key))[at].1.work(&self.queues))
     }
 
     pub fn prefetch(&self, key: &Key) {
-        let entries = self.entries(Shard::of(key));
-        let at = guess(entries.len(), key);
-        for near in [at.wrapping_sub(1), at, at + 1] {
-            std::hint::black_box(entries.get(near).map(|(key, _)| key.0[0]));
-        }
+        self.entries.prefetch(key, |(key, _)| key.0[0].into());
     }
 
     /// Returns the work that was there.
     pub fn put(&mut self, key: Key, work: Option<&Work>) -> Option<Work> {
-        let (block, shard) = Shard::of(&key).place();
-        self.blocks[block].resize_with(SHARDS_PER_BLOCK, Vec::new);
-        let entries = &mut self.blocks[block][shard];
-        match (find(entries, &key), work) {
-            (Ok(at), Some(work)) => Some(
-                std::mem::replace(&mut entries[at].1, Slot::new(work, &mut self.queues))
-                    .into_work(&self.queues),
-            ),
-            (Ok(at), None) => {
-                let (_, slot) = entries.remove(at);
-                if entries.len() <= entries.capacity() / 2 {
-                    entries.shrink_to_fit();
-                }
-                Some(slot.into_work(&self.queues))
+        let (shard, new) = (Shard::of(&key), work.map(|work| Slot::new(work, &mut self.queues)));
+        let old = match (self.find(&key), new) {
+            (Ok(at), Some(new)) => std::mem::replace(&mut self.entries.shard_mut(shard)[at].1, new),
+            (Ok(at), None) => self.entries.remove(shard, at).1,
+            (Err(at), new) => {
+                self.entries.insert(shard, at, (key, new?));
+                return None;
             }
-            (Err(at), Some(work)) => {
-                if entries.len() == entries.capacity() {
-                    // Doubling would leave a quarter of all memory unused.
-                    entries.reserve_exact(2 + entries.len() / 16);
-                }
-                entries.insert(at, (key, Slot::new(work, &mut self.queues)));
-                None
-            }
-            (Err(_), None) => None,
-        }
+        };
+        Some(old.into_work(&self.queues))
     }
 
     pub fn in_shard(&self, shard: Shard) -> impl Iterator<Item = (Key, Cow<'_, Work>)> {
-        self.entries(shard).iter().map(|(key, slot)| (*key, slot.work(&self.queues)))
+        self.entries.shard(shard).iter().map(|(key, slot)| (*key, slot.work(&self.queues)))
     }
 
     /// In order of key.
     pub fn after(&self, after: Option<Key>) -> impl Iterator<Item = (Key, Cow<'_, Work>)> {
-        let (block, shard) = after.as_ref().map_or((0, 0), |key| Shard::of(key).place());
-        let first = self.blocks[block].iter().skip(shard);
-        let entries = first.chain(self.blocks[block + 1..].iter().flatten()).flatten();
-        entries
+        let shards = self.entries.shards_from(Shard::of(&after.unwrap_or(Key::MIN)));
+        shards
+            .flat_map(|(_, entries)| entries)
             .skip_while(move |(key, _)| Some(*key) <= after)
             .map(|(key, slot)| (*key, slot.work(&self.queues)))
     }
 
-    fn entries(&self, shard: Shard) -> &[(Key, Slot)] {
-        let (block, shard) = shard.place();
-        self.blocks[block].get(shard).map_or(&[], Vec::as_slice)
+    fn find(&self, key: &Key) -> Result<usize, usize> {
+        let head = |key: &Key| key.0.first_chunk().copied().map(u64::from_be_bytes);
+        let order = |other: &Key| head(other).cmp(&head(key)).then_with(|| other.cmp(key));
+        let at = self.entries.position(key, |(other, _)| order(other).is_lt());
+        let found = self.entries.shard(Shard::of(key)).get(at);
+        if found.is_some_and(|(found, _)| found == key) { Ok(at) } else { Err(at) }
     }
-}
-
-/// The key's next bits say nearly where in its shard it is.
-fn guess(len: usize, key: &Key) -> usize {
-    (usize::from(u16::from_be_bytes([key.0[2], key.0[3]])) * len) >> 16
-}
-
-/// As a binary search answers, but with fewer cache misses.
-fn find(entries: &[(Key, Slot)], key: &Key) -> Result<usize, usize> {
-    let head = |key: &Key| key.0.first_chunk().copied().map(u64::from_be_bytes);
-    let is_before = |other: &Key| head(other).cmp(&head(key)).then_with(|| other.cmp(key)).is_lt();
-    let mut at = guess(entries.len(), key);
-    while at > 0 && !is_before(&entries[at - 1].0) {
-        at -= 1;
-    }
-    while at < entries.len() && is_before(&entries[at].0) {
-        at += 1;
-    }
-    if entries.get(at).is_some_and(|(found, _)| found == key) { Ok(at) } else { Err(at) }
 }
 
 #[cfg(test)]

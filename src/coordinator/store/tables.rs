@@ -125,6 +125,7 @@ impl Store {
     /// Starts bringing a work's row into the processor's cache.
     pub fn prefetch(&self, key: &Key) {
         self.works.prefetch(key);
+        self.frontier.prefetch(key);
     }
 
     /// Without those of the frontier, which has its own deadlines.

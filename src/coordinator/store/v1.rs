@@ -143,9 +143,12 @@ impl Stage {
             }
             Stage::Published(route) => Live::InQueueOnly(route.queue),
             Stage::Held { job, until } => Live::Held(Box::new(Held { job: job.convert(), until })),
-            Stage::Running { claim, job, skipped } => {
-                Live::Running(Box::new(Run { claim, job: job.convert(), skipped, is_kept: true }))
-            }
+            Stage::Running { claim, job, skipped } => Live::Running(Box::new(Run {
+                claim,
+                job: job.convert(),
+                skipped,
+                mode: super::RunMode::Usual,
+            })),
             Stage::Done(result) => Live::Done(JobResult::new(result, false)),
             Stage::Dead(dead) => Live::Dead(dead),
         }

@@ -109,8 +109,16 @@ pub(crate) struct Run {
     pub job: KeptJob,
     /// A copy was skipped during this run, so the broker may have none left to redeliver.
     pub skipped: bool,
-    /// Otherwise its consumer retries by itself, and the job is never published.
-    pub is_kept: bool,
+    pub mode: RunMode,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum RunMode {
+    /// Its consumer retries by itself, so the job is never published.
+    NotKept,
+    Usual,
+    /// It was claimed before its worker had a free slot, so it may not have begun.
+    Early,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -136,7 +144,7 @@ pub(crate) struct History {
     pub retry_until: Option<Time>,
     pub failures: u32,
     pub crashes: u32,
-    /// The run that was last counted among those. Its worker may only have lost its connection.
+    /// The last run whose worker was found dead. That may only have lost its connection.
     pub crashed_run: Option<Token>,
     pub throttles: u32,
     pub failed_publishes: u32,
@@ -267,7 +275,7 @@ impl Work {
 
     /// Whether it is running at a consumer that retries by itself.
     pub fn is_only_claimed(&self) -> bool {
-        matches!(&self.stage, Stage::Running(run) if !run.is_kept)
+        matches!(&self.stage, Stage::Running(run) if run.mode == RunMode::NotKept)
     }
 
     /// The queue that its job is in, or is meant for.

@@ -17,7 +17,8 @@ use crate::protocol::{Answer, listing::Overview};
 
 pub(super) fn ping(cx: &Context) -> Answer {
     let version = Some(env!("CARGO_PKG_VERSION").into());
-    Answer { version, epoch: Some(cx.term.epoch), ..Answer::default() }
+    let fast_inbox = cx.term.fast_inbox.0.as_deref().map(Into::into);
+    Answer { version, epoch: Some(cx.term.epoch), fast_inbox, ..Answer::default() }
 }
 
 pub(super) fn overview(

@@ -6,6 +6,8 @@ use std::{
     ops::Bound::{Excluded, Unbounded},
 };
 
+use smallvec::SmallVec;
+
 use super::policy::Policy;
 use crate::{
     coordinator::store::{Frontier, Name, Route},
@@ -18,7 +20,7 @@ use crate::{
 pub(super) struct Backlog {
     pub tally: Tally,
     /// Sorted by queue. They are apart so that a queue without consumers holds up no other.
-    pub lines: Box<[Line]>,
+    pub lines: SmallVec<[Line; 1]>,
     activity: Option<Box<Activity>>,
 }
 
@@ -86,7 +88,7 @@ impl Backlog {
             let (waiting, dispatched, is_unlimited, served_at) = Default::default();
             let (queue, virtual_time) = (queue.clone(), virtual_time());
             let line = Line { queue, waiting, dispatched, is_unlimited, virtual_time, served_at };
-            self.change_lines(|lines| lines.insert(at, line));
+            self.lines.insert(at, line);
             at
         });
         &mut self.lines[at]
@@ -94,7 +96,7 @@ impl Backlog {
 
     pub fn remove_line(&mut self, queue: &str) {
         if let Ok(at) = self.find(queue) {
-            self.change_lines(|lines| drop(lines.remove(at)));
+            self.lines.remove(at);
         }
     }
 
@@ -148,13 +150,6 @@ impl Backlog {
         most.is_none_or(|most| running.len() as u64 + expected < most.into())
             && !policy.lane_trial.is_some_and(|since| is_trying(since, None))
             && !policy.queue_trial.is_some_and(|since| is_trying(since, Some(queue)))
-    }
-
-    fn change_lines(&mut self, change: impl FnOnce(&mut Vec<Line>)) {
-        let mut lines = std::mem::take(&mut self.lines).into_vec();
-        lines.reserve_exact(1);
-        change(&mut lines);
-        self.lines = lines.into();
     }
 
     fn find(&self, queue: &str) -> Result<usize, usize> {

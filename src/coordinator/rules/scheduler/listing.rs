@@ -52,7 +52,7 @@ impl Scheduler {
         // Counting those exactly is a scan, which a great many lanes must not cost.
         let idle = match rows.len() > limits::PAGE_ITEMS {
             true => rows.len().saturating_sub(self.lanes.len()),
-            false => rows.keys().filter(|lane| !self.lanes.contains_key(*lane)).count(),
+            false => rows.keys().filter(|lane| !self.lanes.contains_key(lane)).count(),
         };
         idle + self.lanes.len() - usize::from(self.lanes.contains_key(""))
     }
@@ -65,7 +65,7 @@ impl Scheduler {
     ) -> impl Iterator<Item = listing::Lane> + use<'a> {
         let onward = (Bound::Excluded(after), Bound::Unbounded);
         let mut set = cx.store.lanes.range::<str, _>(onward).map(|(lane, _)| lane).peekable();
-        let mut busy = self.lanes.range::<str, _>(onward).map(|(lane, _)| lane).peekable();
+        let mut busy = self.lanes.iter_from(onward.0).map(|(lane, _)| lane).peekable();
         iter::from_fn(move || {
             let lane = *[set.peek(), busy.peek()].into_iter().flatten().min()?;
             set.next_if_eq(&lane);

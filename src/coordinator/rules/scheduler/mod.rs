@@ -43,12 +43,12 @@ use backlog::{Backlog, Tally, count, include};
 pub(super) use dispatch::{PublishMode, Task};
 pub(super) use kind_pauses::{job_paused_until, kind_paused_until};
 pub(super) use measures::{Unreported, emptied};
-pub(super) use policy::Policy;
+pub(super) use policy::{EVERY_LANE, Policy};
 use queue::{Departure, Queue};
 
 use super::{context::Context, timers::Timers};
 use crate::{
-    coordinator::store::{BreakerId, Change, KeptJob, Name, Route, Shard, Stage, Work},
+    coordinator::store::{BreakerId, Change, KeptJob, Name, NameMap, Route, Shard, Stage, Work},
     protocol::{Key, Time, Token},
 };
 
@@ -58,7 +58,7 @@ const ROW_BYTES: usize = 64;
 #[derive(Default)]
 pub(super) struct Scheduler {
     /// Only lanes that have jobs. Jobs without a lane share the one with the empty name.
-    lanes: BTreeMap<Name, Backlog>,
+    lanes: NameMap<Backlog>,
     queues: BTreeMap<Name, Queue>,
     /// The queues that may be able to take a job.
     to_serve: VecDeque<Name>,
@@ -162,7 +162,7 @@ impl Scheduler {
         after: Option<(Name, Token, Key)>,
     ) -> impl Iterator<Item = (Name, Token, Key)> {
         let (first, accepted, key) = after.unwrap_or((Name::default(), 0, Key::MIN));
-        self.lanes.range(first.clone()..).flat_map(move |(lane, backlog)| {
+        self.lanes.iter_from(Bound::Included(&first)).flat_map(move |(lane, backlog)| {
             let next = move |after| backlog.job_after(&cx.store.frontier, lane, after);
             let from = (*lane == first).then_some((accepted, key));
             let jobs = std::iter::successors(next(from), move |last| next(Some(*last)));
@@ -177,8 +177,10 @@ impl Scheduler {
 
     /// Wakes the next of those. Returns whether there was one.
     pub fn wake_next_lane(&mut self, cx: &Context) -> bool {
-        let next =
-            self.waking.take().and_then(|from| self.lanes.range((from, Bound::Unbounded)).next());
+        let next = self
+            .waking
+            .take()
+            .and_then(|from| self.lanes.iter_from(from.as_ref().map(Name::as_str)).next());
         let Some(lane) = next.map(|(lane, _)| lane.clone()) else { return false };
         self.wake_lane(cx, &lane);
         self.waking = Some(Bound::Excluded(lane));
@@ -197,13 +199,13 @@ impl Scheduler {
             _ => {}
         }
         if let Some(stopping) = &work.history().stopping {
-            let backlog = self.lanes.entry(stopping.lane.clone()).or_default();
+            let backlog = self.lanes.get_or_default(&stopping.lane);
             set_running(backlog, stopping.token, None, is_added);
         }
         let Some(job) = work.job() else { return };
         let (Route { lane, queue }, is_paged) = (&job.route, work.paged().is_some());
         let tally = Tally { jobs: 1, bytes: bytes(job, is_paged) };
-        let backlog = self.lanes.entry(lane.clone()).or_default();
+        let backlog = self.lanes.get_or_default(lane);
         backlog.tally.count(tally, is_added);
         if !is_paged {
             include(&mut backlog.activity_mut().unpaged, (work.accepted(), key), is_added);
@@ -317,7 +319,7 @@ impl Scheduler {
             derived.on_change(cx, key, None, Some(&work));
         }
         let [kept, derived] = [self, &derived].map(|scheduler| {
-            let lanes = scheduler.lanes.iter().map(|(name, it)| {
+            let lanes = scheduler.lanes.iter_from(Bound::Unbounded).map(|(name, it)| {
                 let lines = it.lines.iter().map(|it| (&it.queue, it.waiting, it.dispatched));
                 let Activity { unpaged, waiting, running, .. } = it.activity();
                 (name, it.tally, unpaged, waiting, running, lines.collect::<Vec<_>>())
@@ -335,7 +337,7 @@ impl Scheduler {
             });
             (lanes.collect::<Vec<_>>(), queues.collect::<Vec<_>>(), scheduler.broker_only)
         });
-        let lines = self.lanes.values().flat_map(|backlog| &backlog.lines);
+        let lines = self.lanes.iter_from(Bound::Unbounded).flat_map(|(_, backlog)| &backlog.lines);
         let unlimited = lines.filter(|line| line.is_unlimited).map(|line| line.waiting.jobs);
         kept == derived && unlimited.sum::<u64>() == self.waiting_for_turn()
     }

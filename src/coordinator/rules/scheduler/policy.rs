@@ -10,7 +10,7 @@ use crate::{
 };
 
 /// Its limits are the default for each lane, and its pause stops every job.
-pub(super) const EVERY_LANE: &str = "*";
+pub(crate) const EVERY_LANE: &str = "*";
 
 pub(crate) struct Policy {
     pub limits: Limits,

@@ -33,12 +33,13 @@ impl Rules {
     /// Every call passes here first, and gets its answer here if a drain keeps it out.
     pub(crate) fn answer_if_sealed(&mut self, call: &Call) -> Result<Option<Answer>, Refusal> {
         let works = &mut self.works;
-        if !works.cx.is_sealed() || call.is_lone() {
+        if !works.cx.is_sealed() || call.is_admin() {
             return Ok(None);
         }
         match call {
-            Call::Done { job, token: Some(token), .. } => {
-                let key = Given::parse(job.clone())?.key;
+            Call::Done { job, key, token: Some(token), .. } => {
+                let of_job = job.clone().map(Given::parse).transpose()?.map(|given| given.key);
+                let Some(key) = of_job.or(*key) else { return Ok(None) };
                 let work = works.get_reported(key, *token);
                 Ok(Some(works.answer(Status::Stale, key, &work)))
             }
@@ -59,6 +60,7 @@ impl Rules {
             | Call::Hello { .. }
             | Call::Inspect { .. }
             | Call::Flow { .. }
+            | Call::Members { .. }
             | Call::Ping {}
             | Call::Stats {} => Ok(None),
             _ => check_unsealed(&works.cx).map(|()| None),

@@ -15,6 +15,8 @@ use crate::{
 
 /// `result` gives a work's ending for this long, however short its `fresh_for`.
 const RESULT_FOR: Span = Span::seconds(60);
+/// How long callers get to send again what was lost with a fast inbox.
+const RESENT_WITHIN: Span = Span::seconds(2);
 const LEADER_ACTS_WITHIN: Span = Span::seconds(2);
 
 pub(super) fn remembered_until(cx: &Context, work: &Work) -> Option<Time> {
@@ -236,6 +238,14 @@ impl Works {
 
     /// A report that was sent in time counts, however long it has waited in the inbox.
     fn has_heard(&mut self, key: Key, until: Time) -> bool {
+        let (changed, now) = (self.cx.term.fast_inbox.1, self.cx.now);
+        let resent_by = changed + RESENT_WITHIN;
+        let may_be_lost = changed <= now && self.get(key).since < changed;
+        if may_be_lost && now < resent_by {
+            self.index.visit_by(Shard::of(&key), resent_by);
+            return false;
+        }
+        let until = if may_be_lost { until.max(resent_by) } else { until };
         let has_heard = self.callers.has_heard(until);
         self.unheard.extend((!has_heard).then(|| Shard::of(&key)));
         has_heard

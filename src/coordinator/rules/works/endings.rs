@@ -41,16 +41,19 @@ impl Ending {
 }
 
 impl Works {
+    /// A report that names its work by key has no job, and must have a token.
     pub fn done(
         &mut self,
-        given: &Given,
+        key: Key,
+        given: Option<&Given>,
         token: Option<Token>,
         result: JobResult,
         asker: &Asker,
     ) -> Result<Answer, Refusal> {
-        let key = given.key;
-        // An unreadable ticket must not cost a finished job its report.
-        let ticket = given.ticket(&self.cx).ok().flatten();
+        let known = token.filter(|&token| token <= self.cx.token_horizon());
+        // An unreadable ticket must not cost a finished job its report. Whatever retires a job's
+        // ticket during its run retires that run's token too.
+        let ticket = given.map_or(known, |given| given.ticket(&self.cx).ok().flatten());
         let mut work = match token {
             Some(token) => self.get_reported(key, token),
             None => self.get(key),
@@ -93,7 +96,7 @@ impl Works {
                 }
             }
             Stage::Publishing(_) | Stage::Dispatched(_) | Stage::InQueueOnly(_)
-                if token.is_none() =>
+                if let Some(given) = given.filter(|_| token.is_none()) =>
             {
                 let (named, queue) =
                     (given.route(&self.cx), work.queue().cloned().unwrap_or_default());
@@ -102,9 +105,8 @@ impl Works {
             }
             _ => {}
         }
-        work.fresh_for = given.job.fresh_for.unwrap_or(work.fresh_for);
+        work.fresh_for = given.and_then(|given| given.job.fresh_for).unwrap_or(work.fresh_for);
         // Its row may have expired, and with it the memory of this very claim.
-        let known = token.filter(|&token| token <= self.cx.token_horizon());
         work.token = work.token.max(known.max(ticket).unwrap_or(0));
         self.cx.store.last_token = self.cx.store.last_token.max(work.token);
         self.cx.totals.done += 1;

@@ -6,6 +6,7 @@
 //! | [`accept`] | `submit`, `replay`, and getting a job into its queue |
 //! | [`requests`] | `request` and `queued`, for producers that publish jobs themselves |
 //! | [`runs`] | `start` and `release`, and what a dead caller's claims become |
+//! | [`early`] | Claims that are made before the worker has a free slot |
 //! | [`retries`] | `fail` and `throttled`, backoff and the log of attempts |
 //! | [`endings`] | `done`, `result`, `cancel` and `forget` |
 //! | [`gated`] | The jobs that gates make of messages |
@@ -13,6 +14,7 @@
 
 mod accept;
 mod deadlines;
+mod early;
 mod endings;
 mod gated;
 mod index;
@@ -25,10 +27,11 @@ use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
 };
 
+use early::EarlyClaims;
 pub(super) use endings::{Ending, Outcome};
 use gated::Gated;
 use index::Index;
-pub(super) use runs::is_retired;
+pub(super) use runs::{Timing, is_retired};
 
 use super::{
     callers::Callers,
@@ -50,6 +53,7 @@ pub(super) struct Works {
     pub kinds: KindCounts,
     pub activities: Activities,
     index: Index,
+    early: EarlyClaims,
     /// Shards with a deadline that must wait until earlier calls have been heard.
     unheard: BTreeSet<Shard>,
     /// The other parts are told between calls, through [`next_update`](Works::next_update).
@@ -70,8 +74,20 @@ impl Works {
         let namespace = &cx.settings.namespace;
         let (gated, kinds) = (Gated::new(namespace.clone()), KindCounts::new(namespace.clone()));
         let (scheduler, callers, activities, unheard, endings, changes) = Default::default();
-        let index = Index::new();
-        Works { cx, scheduler, callers, gated, kinds, activities, index, unheard, endings, changes }
+        let (index, early) = (Index::new(), EarlyClaims::default());
+        Works {
+            cx,
+            scheduler,
+            callers,
+            gated,
+            kinds,
+            activities,
+            index,
+            early,
+            unheard,
+            endings,
+            changes,
+        }
     }
 
     /// Forgets what only a leader knows, and looks again at the works that waited on that.
@@ -89,6 +105,7 @@ impl Works {
     pub fn follow(&mut self, key: Key, new: Option<&Work>) -> Option<Work> {
         let old = self.cx.store.put_work(key, new);
         self.index.on_change(key, old.as_ref(), new);
+        self.early.on_change(key, old.as_ref(), new);
         self.gated.on_change(key, old.as_ref(), new);
         self.kinds.on_change(old.as_ref(), new);
         self.callers.on_change(self.cx.now, key, old.as_ref(), new);

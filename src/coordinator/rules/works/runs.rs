@@ -7,7 +7,7 @@ use crate::{
             given::{Given, parse_stored},
             scheduler::{Admission, PublishMode, Start},
         },
-        store::{Asker, Publishing, Run, Stage, Stopping, Work},
+        store::{Asker, Publishing, Run, RunMode, Stage, Stopping, Work},
     },
     protocol::{Answer, Holding, Key, Refusal, Span, State, Status, Time, Token},
 };
@@ -21,6 +21,16 @@ const CRASH_JITTER: Span = Span::seconds(5);
 const MAX_CRASHES: u32 = 5;
 const DIED: &str = "its worker died";
 
+/// When a `start` is tried.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Timing {
+    /// Its worker has no free slot yet.
+    Early,
+    Ready,
+    /// The call has waited, and must now be answered.
+    AfterWait,
+}
+
 impl Works {
     /// Only one copy of a job gets past this, which makes spare copies harmless.
     ///
@@ -30,9 +40,9 @@ impl Works {
         &mut self,
         given: &Given,
         asker: &Asker,
-        has_waited: bool,
+        timing: Timing,
     ) -> Result<Answer, Refusal> {
-        let is_kept = given.can_be_published();
+        let (is_kept, has_waited) = (given.can_be_published(), timing == Timing::AfterWait);
         let (key, ticket, mut work) = (given.key, given.ticket(&self.cx)?, self.get(given.key));
         if self.cancel_with_lane(given, &work) {
             return Ok(Answer::about(Status::Skip, key).in_state(State::Absent));
@@ -85,7 +95,12 @@ impl Works {
                 work.history_mut().first_start.get_or_insert(self.cx.now);
                 let until = given.job.run_for.map_or(Time::NEVER, |span| self.cx.now + span);
                 let answer = running(given, &work);
-                let run = Run { claim: claim(asker, until), job, skipped: false, is_kept };
+                let mode = match timing {
+                    _ if !is_kept => RunMode::NotKept,
+                    Timing::Early => RunMode::Early,
+                    Timing::Ready | Timing::AfterWait => RunMode::Usual,
+                };
+                let run = Run { claim: claim(asker, until), job, skipped: false, mode };
                 self.enter(key, work, Stage::Running(Box::new(run)));
                 self.cx.totals.started += 1;
                 return Ok(answer);
@@ -108,7 +123,9 @@ impl Works {
         let work = self.get_reported(key, token);
         match work.stage.clone() {
             Stage::Requested(_) if work.token == token => self.enter(key, work, Stage::Gone),
-            Stage::Running(run) if work.token == token && !run.is_kept => self.free(key, work),
+            Stage::Running(_) if work.token == token && work.is_only_claimed() => {
+                self.free(key, work)
+            }
             Stage::Running(run) if work.token == token => self.publish_or_hold(key, work, run.job),
             _ => return self.answer(Status::Stale, key, &work),
         }
@@ -184,14 +201,18 @@ impl Works {
     /// After a first crash the broker normally redelivers the job, and the publish here is only a
     /// fallback for a worker that had acked it. After later ones the job is held for a while.
     fn on_crash(&mut self, key: Key, mut work: Work, run: Run) {
-        if !run.is_kept {
+        if run.mode == RunMode::NotKept {
             return self.free(key, work);
         }
-        let crashes = work.history().crashes + 1;
+        // Nobody knows whether a job that was claimed early had begun, so that death is not counted.
+        let is_counted = run.mode != RunMode::Early;
+        let crashes = work.history().crashes + u32::from(is_counted);
         work.history_mut().crashes = crashes;
         work.history_mut().crashed_run = Some(work.token);
-        self.log_attempt(&mut work, Some(DIED));
-        if crashes == 1 {
+        if is_counted {
+            self.log_attempt(&mut work, Some(DIED));
+        }
+        if crashes <= 1 {
             let due =
                 Some(self.cx.now + if run.skipped { Span::ZERO } else { REPUBLISH_AFTER_CRASH });
             let is_dispatched = !run.job.route.lane.is_empty();

@@ -3,6 +3,8 @@
 //! Pages are in order of lane, queue, priority and acceptance, so a lane's next job is the first
 //! of a page, and nothing else needs an entry for each job but the index of keys.
 
+mod keys;
+
 use std::{
     cmp::Reverse,
     collections::{BTreeMap, BTreeSet},
@@ -11,10 +13,12 @@ use std::{
     sync::Arc,
 };
 
+use keys::{Keys, prefix};
 use slab::Slab;
 
 use super::{
     Held, Name, Route, Work,
+    hints::Hints,
     page::{Class, PAGE_BYTES, Page, PageId, Section},
 };
 use crate::protocol::{Key, Time, Token};
@@ -26,8 +30,9 @@ pub(crate) struct Frontier {
     /// Each with when its first work is due.
     pages: Slab<(Page, Time)>,
     order: BTreeMap<PageId, PageNo>,
-    /// The first bytes of each key, with its page.
-    keys: BTreeSet<(u32, PageNo)>,
+    /// By lane, a page that is the last of its section. Most new works go there.
+    last_pages: Hints,
+    keys: Keys,
     due: BTreeSet<(Time, PageNo)>,
     /// Shared by the pages of all lanes.
     sections: BTreeSet<Arc<Section>>,
@@ -77,19 +82,22 @@ impl Frontier {
         self.bytes
     }
 
+    pub(super) fn prefetch(&self, key: &Key) {
+        self.keys.prefetch(key);
+    }
+
     pub(super) fn get(&self, key: &Key) -> Option<Work> {
-        self.pages_with(prefix(key))
+        self.keys
+            .pages_with(key)
             .map(|number| self.page(number))
             .find_map(|page| page.work(&page.entries().find(|entry| entry.key == *key)?))
     }
 
     /// In order of key.
     pub(super) fn keys_after(&self, after: Option<Key>) -> impl Iterator<Item = Key> {
-        let next_from = |from| self.keys.range((from, 0)..).next().map(|(prefix, _)| *prefix);
-        let first = next_from(after.as_ref().map_or(0, prefix));
-        let prefixes = iter::successors(first, move |last| next_from(last.checked_add(1)?));
-        let keys = prefixes.flat_map(|wanted| {
-            let entries = self.pages_with(wanted).flat_map(|number| self.page(number).entries());
+        let keys = self.keys.prefixes_from(&after.unwrap_or(Key::MIN)).flat_map(|wanted| {
+            let entries =
+                self.keys.pages_with(&wanted).flat_map(|number| self.page(number).entries());
             entries
                 .map(|entry| entry.key)
                 .filter(|key| prefix(key) == wanted)
@@ -108,20 +116,19 @@ impl Frontier {
 
     /// For a work that is not here.
     pub(super) fn insert(&mut self, key: Key, work: &Work, held: &Held) {
-        let (mut id, mut page) = (self.id_of(work, held), None);
-        if let Some((found, &number)) = self.order.range(..=&id).next_back()
-            && is_same_section(found, &id)
-        {
-            // With one copy of its name for all a lane's pages, a search misses the cache less.
-            (id.lane, page) = (found.lane.clone(), Some(number));
-        }
+        let id = self.id_of(work, held);
+        let page = self.page_for(&id);
         let is_filled = |page: &Page| page.len() >= PAGE_BYTES && id.from > page.last;
         let number = match page {
             Some(number) if !is_filled(self.page(number)) => number,
-            Some(_) => self.add(Page::new(id, work, held)),
+            Some(filled) => {
+                // All of a lane's pages share one copy of its name.
+                let lane = self.page(filled).id.lane.clone();
+                self.add(Page::new(PageId { lane, ..id }, work, held))
+            }
             None => self.add(Page::new(PageId { from: 0, ..id }, work, held)),
         };
-        self.keys.insert((prefix(&key), number));
+        self.keys.insert(&key, number);
         self.edit(number, |page| page.insert(key, work, held));
         self.set_due(number, work.held_until().min(self.pages[number as usize].1));
         if self.page(number).len() > PAGE_BYTES + PAGE_BYTES / 4 {
@@ -131,9 +138,12 @@ impl Frontier {
 
     pub(super) fn remove(&mut self, key: &Key) -> Option<Work> {
         let has_it = |number: &PageNo| self.page(*number).entries().any(|entry| entry.key == *key);
-        let number = self.pages_with(prefix(key)).find(has_it)?;
+        let number = self.keys.pages_with(key).find(has_it)?;
         let work = self.edit(number, |page| page.remove(key));
-        self.unindex(number, &[*key]);
+        self.keys.remove(key, number);
+        if work.as_ref().is_none_or(|work| work.held_until() != Time::NEVER) {
+            self.renew_due(number);
+        }
         let page = self.page(number);
         if page.entries().next().is_none() || self.is_worth_merging(page) {
             self.dissolve(number);
@@ -141,23 +151,39 @@ impl Frontier {
         work
     }
 
-    /// After these keys have left the page.
-    fn unindex(&mut self, number: PageNo, gone: &[Key]) {
-        let (mut unused, mut due) = (Vec::from_iter(gone.iter().map(prefix)), Time::NEVER);
-        for entry in self.page(number).entries() {
-            unused.retain(|unused| *unused != prefix(&entry.key));
-            due = due.min(entry.due);
+    /// The page whose range has this position.
+    fn page_for(&mut self, id: &PageId) -> Option<PageNo> {
+        let has_it = |found: &PageId| is_same_section(found, id) && found.from <= id.from;
+        let page_has_it =
+            |number: &PageNo| self.pages.get(*number as usize).is_some_and(|it| has_it(&it.0.id));
+        if let Some(last) = self.last_pages.get(&id.lane).filter(page_has_it) {
+            return Some(last);
         }
-        unused.into_iter().for_each(|prefix| _ = self.keys.remove(&(prefix, number)));
-        self.set_due(number, due);
+        let end = PageId { from: Token::MAX, ..id.clone() };
+        let mut before_end = self.order.range(..=end);
+        let (found, &last) = before_end.next_back().filter(|it| is_same_section(it.0, id))?;
+        if has_it(found) {
+            self.last_pages.set(&id.lane, Some(last), self.pages.len());
+            return Some(last);
+        }
+        self.order.range(..=id).next_back().filter(|it| has_it(it.0)).map(|(_, number)| *number)
+    }
+
+    /// After works have left the page.
+    fn renew_due(&mut self, number: PageNo) {
+        let due = self.page(number).entries().map(|entry| entry.due).min();
+        self.set_due(number, due.unwrap_or(Time::NEVER));
     }
 
     fn split(&mut self, number: PageNo) {
         let Some(later) = self.edit(number, Page::split) else { return };
         let (moved, later) = (Vec::from_iter(later.entries().map(|it| it.key)), self.add(later));
-        self.keys.extend(moved.iter().map(|key| (prefix(key), later)));
-        self.unindex(number, &moved);
-        self.unindex(later, &[]);
+        for key in &moved {
+            self.keys.remove(key, number);
+            self.keys.insert(key, later);
+        }
+        self.renew_due(number);
+        self.renew_due(later);
     }
 
     /// Works that leave out of order would otherwise leave pages that are nearly all head.
@@ -174,7 +200,7 @@ impl Frontier {
         let (page, _) = self.pages.remove(number as usize);
         self.order.remove(&page.id);
         self.bytes -= page.size();
-        page.entries().for_each(|entry| _ = self.keys.remove(&(prefix(&entry.key), number)));
+        page.entries().for_each(|entry| self.keys.remove(&entry.key, number));
         for (key, work) in page.works().unwrap_or_default() {
             work.paged().inspect(|held| self.insert(key, &work, held));
         }
@@ -186,6 +212,7 @@ impl Frontier {
 
     fn add(&mut self, page: Page) -> PageNo {
         self.bytes += page.size();
+        self.last_pages.set(&page.id.lane, None, self.pages.len());
         let (id, number) = (page.id.clone(), self.pages.insert((page, Time::NEVER)) as PageNo);
         self.order.insert(id, number);
         number
@@ -228,11 +255,6 @@ impl Frontier {
         around.into_iter().chain(later).map(|(_, number)| self.page(*number))
     }
 
-    fn pages_with(&self, prefix: u32) -> impl Iterator<Item = PageNo> {
-        let onward = self.keys.range((prefix, 0)..);
-        onward.take_while(move |(found, _)| *found == prefix).map(|(_, number)| *number)
-    }
-
     fn page(&self, number: PageNo) -> &Page {
         &self.pages[number as usize].0
     }
@@ -245,10 +267,6 @@ fn start_of(lane: &Name, queue: &Name) -> PageId {
 
 fn is_same_section(one: &PageId, other: &PageId) -> bool {
     one.lane == other.lane && one.section == other.section
-}
-
-fn prefix(key: &Key) -> u32 {
-    u32::from_be_bytes([key.0[0], key.0[1], key.0[2], key.0[3]])
 }
 
 #[cfg(test)]

@@ -79,7 +79,8 @@ fn it_behaves_as_a_map_in_each_of_its_orders() {
         assert_eq!(swept.collect::<BTreeMap<_, _>>(), model);
     }
     model.keys().for_each(|key| drop(frontier.remove(key)));
-    assert!(frontier.bytes == 0 && frontier.keys.is_empty() && frontier.sections.is_empty());
+    assert!(frontier.bytes == 0 && frontier.sections.is_empty());
+    assert_eq!(frontier.keys.prefixes_from(&Key::MIN).count(), 0);
 }
 
 #[test]

@@ -1,0 +1,68 @@
+//! `submit_urls` and `done_urls`: many jobs that differ only in their URLs, parsed once.
+
+use super::{Rules, calls::READ_AHEAD, given::Given, works::Works};
+use crate::{
+    coordinator::store::{Asker, JobResult},
+    protocol::{Answer, Each, Job, Json, Refusal, State, Status, check_url, limits},
+};
+
+impl Rules {
+    pub(super) fn submit_urls(
+        &mut self,
+        shared: &Json,
+        urls: &[String],
+    ) -> Result<Answer, Refusal> {
+        self.for_each_url(shared, urls, |works, given| {
+            // Most of a crawl's links are refused here, and those need no text.
+            let work = works.get(given.key);
+            if work.state() == State::Done {
+                return Ok(works.duplicate(given.key, &work));
+            }
+            given.text = Job::with_url(shared, &given.job.url);
+            given.check(&works.cx, false).and_then(|()| works.submit(given))
+        })
+    }
+
+    pub(super) fn done_urls(
+        &mut self,
+        shared: &Json,
+        urls: &[String],
+        asker: &Asker,
+    ) -> Result<Answer, Refusal> {
+        self.for_each_url(shared, urls, |works, given| {
+            works.done(given.key, Some(given), None, JobResult::None, asker)
+        })
+    }
+
+    /// The job that `call` is given has each URL in turn, but not in its text.
+    fn for_each_url(
+        &mut self,
+        shared: &Json,
+        urls: &[String],
+        call: impl Fn(&mut Works, &mut Given) -> Result<Answer, Refusal>,
+    ) -> Result<Answer, Refusal> {
+        if urls.len() > limits::BATCH_CALLS || urls.len() * shared.len() > limits::BODY_BYTES {
+            return Err(Refusal::too_large(
+                "a list holds at most 10,000 URLs, and 4 MiB with `shared` counted for each; split it",
+            ));
+        }
+        let (mut given, mut each) = (Given::parse(Job::with_url(shared, "-"))?, Each::default());
+        given.check(&self.works.cx, false)?;
+        for some in urls.chunks(READ_AHEAD) {
+            let located = Vec::from_iter(some.iter().map(|url| given.job.locate_url(url)));
+            located.iter().for_each(|(key, _)| self.store().prefetch(key));
+            for (url, (key, lane)) in some.iter().zip(located) {
+                (given.key, given.lane) = (key, lane.unwrap_or_default());
+                given.job.url.clone_from(url);
+                let answer = check_url(url).and_then(|()| call(&mut self.works, &mut given));
+                let answer = answer.unwrap_or_else(|_| Answer::new(Status::Error));
+                self.pass_on_updates();
+                if each.push(&answer) {
+                    self.works.cx.totals.calls += 1;
+                    self.works.cx.count_answer(&answer);
+                }
+            }
+        }
+        Ok(Answer { each: Some(Box::new(each)), ..Answer::default() })
+    }
+}

@@ -1,0 +1,92 @@
+//! Early claims. A worker whose jobs are short claims the next ones before it has slots for them,
+//! so that no slot waits for a round trip.
+//!
+//! Only a job that nothing holds back is claimed early, since nobody knows when it really begins.
+
+use std::collections::BTreeSet;
+
+use super::{Works, is_resend, runs::Timing};
+use crate::{
+    coordinator::{
+        rules::{
+            context::Context,
+            given::Given,
+            scheduler::{EVERY_LANE, Policy},
+        },
+        store::{Asker, Change, Name, Run, RunMode, Stage, Work},
+    },
+    protocol::{Answer, Key, Notice, Refusal, State, Status},
+};
+
+/// By lane, those that have not been recalled.
+#[derive(Default)]
+pub(super) struct EarlyClaims(BTreeSet<(Name, Key)>);
+
+impl EarlyClaims {
+    pub fn on_change(&mut self, key: Key, old: Option<&Work>, new: Option<&Work>) {
+        let [was, is] =
+            [old, new].map(|work| Some((early_run(work?)?.job.route.lane.clone(), key)));
+        was.inspect(|claim| _ = self.0.remove(claim));
+        self.0.extend(is);
+    }
+
+    /// Those whose limits or pauses this turn may have changed.
+    fn affected(&self, cx: &Context) -> Vec<(Name, Key)> {
+        let mut lanes = BTreeSet::new();
+        for change in cx.changes() {
+            match change {
+                Change::Lane(lane, _) if lane != EVERY_LANE => lanes.insert(lane),
+                Change::Breaker((lane, _), _) => lanes.insert(lane),
+                Change::Lane(..) | Change::KindPause(..) | Change::Note(..) => {
+                    return self.0.iter().cloned().collect();
+                }
+                _ => false,
+            };
+        }
+        let of_lane =
+            |lane: &Name| self.0.range((lane.clone(), Key::MIN)..=(lane.clone(), Key::MAX));
+        lanes.into_iter().flat_map(of_lane).cloned().collect()
+    }
+}
+
+impl Works {
+    /// The answer is `later`, and nothing changes, unless the job can run at once.
+    pub fn start_early(&mut self, given: &Given, asker: &Asker) -> Result<Answer, Refusal> {
+        let work = self.get(given.key);
+        let history = work.history();
+        // A death that was free must not be free again, or a job that kills workers would never end.
+        let is_clean =
+            history.crashes == 0 && history.crashed_run.is_none() && history.stopping.is_none();
+        let is_free =
+            || Policy::of_job(&self.cx, &given.keep(&self.cx, given.text.clone())).is_unlimited();
+        let may_start =
+            work.state() == State::Queued && is_clean && given.job.run_for.is_none() && is_free();
+        if may_start || early_run(&work).is_some_and(|run| is_resend(&run.claim, asker)) {
+            return self.start(given, asker, Timing::Early);
+        }
+        Ok(Answer::about(Status::Later, given.key))
+    }
+
+    /// Call this last in a turn. It tells workers not to begin jobs that are now held back.
+    pub fn recall_early_claims(&mut self) {
+        if self.early.0.is_empty() {
+            return;
+        }
+        for (lane, key) in self.early.affected(&self.cx) {
+            let work = self.get(key);
+            if let Some(run) = early_run(&work)
+                && !Policy::of_job(&self.cx, &run.job).is_unlimited()
+            {
+                self.cx.notify(&run.claim.caller, Notice::Recalled { key, token: work.token });
+                self.early.0.remove(&(lane, key));
+            }
+        }
+    }
+}
+
+fn early_run(work: &Work) -> Option<&Run> {
+    match &work.stage {
+        Stage::Running(run) if run.mode == RunMode::Early => Some(run),
+        _ => None,
+    }
+}
