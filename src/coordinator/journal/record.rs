@@ -180,26 +180,21 @@ impl Stamp {
     }
 }
 
-pub(super) fn encode_rows(changes: &[Change]) -> Vec<u8> {
-    let mut rows = Vec::new();
-    changes.iter().for_each(|change| append(&mut rows, change));
-    rows
-}
-
-/// A whole turn's rows, in today's format whatever `version` they have.
-pub(super) fn decode_rows(version: u8, mut rows: &[u8]) -> postcard::Result<Vec<Change>> {
-    let mut changes = Vec::new();
-    while !rows.is_empty() {
-        let change;
-        (change, rows) = match version {
+/// A whole turn's rows, in today's format whatever `version` they have. Stop at an error.
+pub(super) fn decode_rows(
+    version: u8,
+    mut rows: &[u8],
+) -> impl Iterator<Item = postcard::Result<Change>> {
+    std::iter::from_fn(move || {
+        let taken = match version {
+            _ if rows.is_empty() => return None,
             1 => {
                 postcard::take_from_bytes::<v1::Change>(rows).map(|(old, rest)| (old.into(), rest))
             }
             _ => postcard::take_from_bytes(rows),
-        }?;
-        changes.push(change);
-    }
-    Ok(changes)
+        };
+        Some(taken.inspect(|(_, rest)| rows = rest).map(|(change, _)| change))
+    })
 }
 
 pub(super) fn append(bytes: &mut Vec<u8>, value: &impl Serialize) {

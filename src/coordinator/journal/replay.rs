@@ -2,7 +2,7 @@
 
 use super::{Damage, Head, Ledger, Record, Stamp, Unsynced, record::decode_rows};
 use crate::{
-    coordinator::store::{Change, Store},
+    coordinator::store::{Change, Changes, Store},
     protocol::Token,
 };
 
@@ -61,13 +61,19 @@ impl<S: State> Replay<S> {
         self.state.note_token(ending.last_token);
         let ((first, rows), unreadable) =
             (std::mem::take(&mut self.open_turn), Damage::Unreadable { offset });
-        let mut changes = decode_rows(record.version, &rows).map_err(|_| unreadable)?;
-        // Pages come last in a turn, and only repeat rows.
-        let pages: Vec<_> = changes.extract_if(.., |it| matches!(it, Change::Page(_))).collect();
-        changes.iter().for_each(|change| self.state.follow(change));
-        for page in pages.into_iter().filter(|_| !has_read_a_sweep) {
-            let Change::Page(page) = page else { continue };
-            page.changes().ok_or(unreadable)?.iter().for_each(|change| self.state.follow(change));
+        let mut changes = Changes::default();
+        for change in decode_rows(record.version, &rows) {
+            match change.map_err(|_| unreadable)? {
+                // Pages only repeat rows.
+                Change::Page(_) if has_read_a_sweep => {}
+                Change::Page(page) => {
+                    page.changes().ok_or(unreadable)?.iter().for_each(|it| self.state.follow(it));
+                }
+                change => {
+                    self.state.follow(&change);
+                    changes.push(&change);
+                }
+            }
         }
         self.unsynced.push(first, part.stamp, changes);
         Ok(true)

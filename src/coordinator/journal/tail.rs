@@ -10,7 +10,10 @@ use super::{
     Damage,
     record::{Follows, Head, Record, Stamp, Synced, decode_rows},
 };
-use crate::{coordinator::store::Change, protocol::Token};
+use crate::{
+    coordinator::store::{Change, Changes},
+    protocol::Token,
+};
 
 /// A leader appends a turn only once all but this many before it are committed. The broker's cost
 /// is per message, so more would only make each turn smaller.
@@ -19,7 +22,7 @@ pub(crate) const TURNS_IN_FLIGHT: usize = 2;
 /// The stream's last turns, which their leader may not have lived to sync.
 #[derive(Clone, Default)]
 pub(crate) struct Unsynced {
-    turns: VecDeque<(Stamp, Vec<Change>)>,
+    turns: VecDeque<(Stamp, Changes)>,
     /// Every turn up to this one is synced, or has been written again by one of `turns`.
     synced: Stamp,
 }
@@ -50,7 +53,7 @@ pub(crate) struct FirstTurn {
 
 impl Unsynced {
     /// A turn has counted, whose parts go from `first` to `last`.
-    pub fn push(&mut self, first: Stamp, last: Stamp, changes: Vec<Change>) {
+    pub fn push(&mut self, first: Stamp, last: Stamp, changes: Changes) {
         if self.turns.is_empty() {
             self.synced = Stamp { seq: first.seq.saturating_sub(1), ..first };
         } else if first.seq == 1 {
@@ -73,9 +76,9 @@ impl Unsynced {
         let (restored, unusable) = tail.map(|tail| tail.past(self.last())).unwrap_or_default();
         let last_token = restored.iter().map(|(token, _)| *token).max().unwrap_or(0);
         let (follows, count) = (Follows::LastUpTo(self.synced), restored.len());
-        let turns =
-            self.turns.into_iter().map(|it| it.1).chain(restored.into_iter().map(|it| it.1));
-        let rows: BTreeMap<_, _> = turns.flatten().map(|change| (change.id(), change)).collect();
+        let unsynced = self.turns.iter().flat_map(|(_, changes)| changes.iter());
+        let all = unsynced.chain(restored.into_iter().flat_map(|(_, changes)| changes));
+        let rows: BTreeMap<_, _> = all.map(|change| (change.id(), change)).collect();
         FirstTurn {
             changes: rows.into_values().collect(),
             follows,
@@ -139,7 +142,7 @@ impl Tail {
         let decode = |at| {
             let Turn { head, version, pieces } = self.turns.remove(&at)?;
             let rows: Vec<u8> = pieces.into_values().flatten().collect();
-            Some((head.last_token, decode_rows(version, &rows).ok()?))
+            Some((head.last_token, decode_rows(version, &rows).collect::<Result<_, _>>().ok()?))
         };
         (run.into_iter().rev().map_while(decode).collect(), unusable)
     }
@@ -174,7 +177,7 @@ fn order(stamp: Stamp) -> Order {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{coordinator::journal::record::encode_rows, protocol::Json};
+    use crate::protocol::Json;
 
     fn stamp(epoch: u64, seq: u64) -> Stamp {
         Stamp { epoch, leader: epoch * 10, seq }
@@ -187,10 +190,11 @@ mod tests {
     /// The stream ends at turn 1.3. Each turn of the tail comes with the one that it follows.
     fn restored(turns: &[(Stamp, Follows)]) -> (Vec<Change>, usize) {
         let (mut unsynced, mut tail) = (Unsynced::default(), Tail::new(stamp(1, 3)));
-        unsynced.push(stamp(1, 3), stamp(1, 3), Vec::new());
+        unsynced.push(stamp(1, 3), stamp(1, 3), Changes::default());
         for &(stamp, follows) in turns.iter().rev() {
             let head = Head::Synced(Synced { stamp, follows, last_token: 0, piece: 0, pieces: 1 });
-            tail.add(&Record::new(head, &encode_rows(&[row(stamp)])).encode()).unwrap();
+            tail.add(&Record::new(head, Changes::from(&[row(stamp)][..]).bytes()).encode())
+                .unwrap();
         }
         let first = unsynced.into_first_turn(Some(tail));
         (first.changes, first.unusable)
@@ -221,8 +225,9 @@ mod tests {
     #[test]
     fn a_successor_writes_the_last_turns_again() {
         let mut unsynced = Unsynced::default();
-        (1..=5)
-            .for_each(|seq| unsynced.push(stamp(1, seq), stamp(1, seq), vec![row(stamp(1, seq))]));
+        (1..=5).for_each(|seq| {
+            unsynced.push(stamp(1, seq), stamp(1, seq), [row(stamp(1, seq))][..].into())
+        });
         let FirstTurn { changes, follows, .. } = unsynced.into_first_turn(None);
         assert_eq!(
             (changes, follows),

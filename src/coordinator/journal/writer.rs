@@ -5,9 +5,9 @@
 
 use super::{
     Ledger,
-    record::{Follows, Head, Part, Record, Stamp, Synced, TurnEnd, TurnStart, append, encode_rows},
+    record::{Follows, Head, Part, Record, Stamp, Synced, TurnEnd, TurnStart, append},
 };
-use crate::coordinator::store::{Change, Store};
+use crate::coordinator::store::{Change, Changes, Store};
 
 const MIB: u64 = 1 << 20;
 /// What a record is taken to weigh beyond its rows. The broker adds less, but a replay pays by the
@@ -86,19 +86,19 @@ impl Writer {
 
     /// One turn. `store` is as it is after `changes`.
     pub fn write(&mut self, changes: &[Change], store: &Store, ledger: &Ledger) -> Vec<Vec<u8>> {
-        self.write_rows(encode_rows(changes), store, ledger)
+        self.write_rows(Changes::from(changes).bytes().into(), store, ledger)
     }
 
     /// The same, with the messages that copy the turn to the synced tail.
     pub fn write_synced(
         &mut self,
-        changes: &[Change],
+        changes: &Changes,
         follows: Follows,
         store: &Store,
         ledger: &Ledger,
     ) -> (Vec<Vec<u8>>, Vec<Vec<u8>>) {
-        let rows = encode_rows(changes);
-        let records = self.write_rows(rows.clone(), store, ledger);
+        let rows = changes.bytes();
+        let records = self.write_rows(rows.into(), store, ledger);
         let pieces = rows.len().div_ceil(self.policy.part_bytes).max(1) as u32;
         let (stamp, last_token) = (self.stamp, store.last_token);
         let mut chunks = rows.chunks(self.policy.part_bytes);

@@ -13,7 +13,7 @@ use crate::{
             TURNS_IN_FLIGHT, TurnStart, Writer,
         },
         rules::{Effect, Input, Inquiry, Rules},
-        store::Change,
+        store::{Change, Changes},
     },
     protocol::{Span, Time},
 };
@@ -50,7 +50,7 @@ pub(super) struct Leader {
 /// What has not been appended.
 #[derive(Default)]
 struct Open {
-    changes: Vec<Change>,
+    changes: Changes,
     undo: Vec<Change>,
     /// When the first of those was made.
     since: Option<Time>,
@@ -64,7 +64,7 @@ struct Turn {
     /// Of its first part.
     first: Stamp,
     /// These two are kept until it is read back.
-    changes: Vec<Change>,
+    changes: Changes,
     undo: Vec<Change>,
     /// Of its last part.
     seq: u64,
@@ -99,7 +99,7 @@ impl Leader {
             writer,
             ledger: position.ledger.clone(),
             position,
-            open: Open { changes: first.changes, undo, ..Open::default() },
+            open: Open { changes: first.changes[..].into(), undo, ..Open::default() },
             in_flight: VecDeque::new(),
             follows: first.follows,
             trim_ticks: policy.tail_seconds,
@@ -155,7 +155,7 @@ impl Leader {
             Inquiry::Measure(queue) => Action::Measure(queue),
             Inquiry::Marker(number) => Action::Post(Control::Marker { leader, number }),
         }));
-        self.open.changes.append(&mut output.changes);
+        self.open.changes.append(output.changes);
         self.open.undo.append(&mut output.undo);
 
         if output.effects.is_empty() && self.open.changes.is_empty() && !self.open.is_forced {
@@ -170,7 +170,7 @@ impl Leader {
         let since = *self.open.since.get_or_insert(now);
         let is_urgent =
             !output.effects.is_empty() || self.open.last_delivery.is_some() || self.open.is_forced;
-        let is_large = is_full || self.open.changes.len() > LINGERING_CHANGES;
+        let is_large = is_full || self.open.undo.len() > LINGERING_CHANGES;
         if is_urgent || is_large || !(since..since + LINGER).contains(&now) {
             self.append(output.effects, actions);
         }
@@ -183,7 +183,7 @@ impl Leader {
         // A turn that changes nothing has nothing to lose, but it still waits for those before it.
         let is_synced = changes.is_empty() && matches!(self.follows, Follows::Turn(_));
         let records = if is_synced {
-            self.writer.write(&changes, store, ledger)
+            self.writer.write(&[], store, ledger)
         } else {
             let (records, messages) =
                 self.writer.write_synced(&changes, self.follows, store, ledger);

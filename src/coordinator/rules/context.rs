@@ -7,7 +7,7 @@ use super::{
     settings::Settings,
 };
 use crate::{
-    coordinator::store::{Asker, Change, Name, Store},
+    coordinator::store::{Asker, Change, Name, RowId, Store},
     protocol::{
         Answer, ErrorCode, Event, Key, Notice, Refusal, Span, Status, Time, Token, clip, limits,
         listing::Totals,
@@ -41,6 +41,7 @@ pub(super) struct Context {
     /// The latest of each topic, and when it was given.
     warnings: BTreeMap<&'static str, (String, Time)>,
     output: Output,
+    written: Vec<RowId>,
     output_bytes: u64,
 }
 
@@ -57,8 +58,19 @@ pub(super) struct Term {
 
 impl Context {
     pub fn new(settings: Settings) -> Context {
-        let (store, now, term, totals, emptied, warnings, output) = Default::default();
-        Context { settings, store, now, term, totals, emptied, warnings, output, output_bytes: 0 }
+        let (store, now, term, totals, emptied, warnings, output, written) = Default::default();
+        Context {
+            settings,
+            store,
+            now,
+            term,
+            totals,
+            emptied,
+            warnings,
+            output,
+            written,
+            output_bytes: 0,
+        }
     }
 
     pub fn begin_term(&mut self, epoch: u64) {
@@ -85,14 +97,16 @@ impl Context {
 
     pub fn write(&mut self, change: Change) {
         let undo = self.store.apply(&change);
+        self.written.push(change.id());
         self.record(change, undo);
     }
 
     /// For a change that the store has already.
     pub fn record(&mut self, change: Change, undo: Option<Change>) {
         self.output.undo.extend(undo);
-        self.output_bytes += change.bytes();
-        self.output.changes.push(change);
+        let before = self.output.changes.bytes().len();
+        self.output.changes.push(&change);
+        self.output_bytes += (self.output.changes.bytes().len() - before) as u64;
     }
 
     pub fn is_turn_full(&self) -> bool {
@@ -104,9 +118,9 @@ impl Context {
         self.output_bytes = 0;
     }
 
-    /// Those of this turn so far.
-    pub fn changes(&self) -> &[Change] {
-        &self.output.changes
+    /// The rows that this turn has changed so far, apart from works.
+    pub fn written(&self) -> &[RowId] {
+        &self.written
     }
 
     pub fn has_output(&self) -> bool {
@@ -115,6 +129,7 @@ impl Context {
 
     pub fn take_output(&mut self) -> Output {
         self.renew_budget();
+        self.written.clear();
         std::mem::take(&mut self.output)
     }
 

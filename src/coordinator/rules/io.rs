@@ -5,7 +5,7 @@ use super::{
     standbys::Peer,
 };
 use crate::{
-    coordinator::store::{Change, Name},
+    coordinator::store::{Change, Changes, Name},
     protocol::{Answer, Event, Json, Key, Notice, Token},
 };
 
@@ -67,7 +67,7 @@ pub(crate) enum Liveness {
 /// order. `inquiries` reveal nothing, so they need not wait.
 #[derive(Debug, Default)]
 pub(crate) struct Output {
-    pub changes: Vec<Change>,
+    pub changes: Changes,
     /// The rows as they were before each change, in case the turn comes to nothing.
     pub undo: Vec<Change>,
     pub effects: Vec<Effect>,

@@ -51,6 +51,9 @@ impl Rules {
         for some in urls.chunks(READ_AHEAD) {
             let located = Vec::from_iter(some.iter().map(|url| given.job.locate_url(url)));
             located.iter().for_each(|(key, _)| self.store().prefetch(key));
+            for lane in located.iter().filter_map(|(_, lane)| lane.as_deref()) {
+                std::hint::black_box(self.works.scheduler.has_jobs(lane));
+            }
             for (url, (key, lane)) in some.iter().zip(located) {
                 (given.key, given.lane) = (key, lane.unwrap_or_default());
                 given.job.url.clone_from(url);

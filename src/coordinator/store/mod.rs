@@ -2,6 +2,7 @@
 //! by position. To change one that has been released, freeze a copy as [`v1`] does, and raise the
 //! version in `journal::record`.
 
+mod changes;
 mod flow;
 mod frontier;
 mod gate;
@@ -18,6 +19,7 @@ pub(crate) mod v1;
 mod waiter;
 mod work;
 
+pub(crate) use changes::Changes;
 pub(crate) use flow::{Flow, FlowNo, Member, MemberId, Step};
 pub(crate) use frontier::Frontier;
 pub(crate) use gate::{Gate, Source, Target};

@@ -174,6 +174,7 @@ fn row_bytes(id: &impl Serialize, row: Option<&impl Serialize>) -> u64 {
     row.map_or(0, |row| 2 + encoded_len(&(id, row)))
 }
 
+#[cfg(test)]
 impl Change {
     pub fn bytes(&self) -> u64 {
         encoded_len(self)

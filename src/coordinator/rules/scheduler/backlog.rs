@@ -54,6 +54,8 @@ pub(super) struct Line {
     pub dispatched: u32,
     /// Whether its queue counts its waiting jobs as unlimited. It follows the lane's policy.
     pub is_unlimited: bool,
+    /// Whether it is among its queue's ready lanes.
+    pub is_ready: bool,
     /// When its next job goes, by its queue's virtual clock.
     pub virtual_time: u64,
     /// When it last had a turn, so that a lane's lines share its rate.
@@ -85,9 +87,17 @@ impl Backlog {
         virtual_time: impl FnOnce() -> u64,
     ) -> &mut Line {
         let at = self.find(queue).unwrap_or_else(|at| {
-            let (waiting, dispatched, is_unlimited, served_at) = Default::default();
+            let (waiting, dispatched, is_unlimited, is_ready, served_at) = Default::default();
             let (queue, virtual_time) = (queue.clone(), virtual_time());
-            let line = Line { queue, waiting, dispatched, is_unlimited, virtual_time, served_at };
+            let line = Line {
+                queue,
+                waiting,
+                dispatched,
+                is_unlimited,
+                is_ready,
+                virtual_time,
+                served_at,
+            };
             self.lines.insert(at, line);
             at
         });

@@ -100,7 +100,7 @@ impl Scheduler {
         let NextJob { key, cost, .. } = match next {
             Ok(job) => job,
             Err(opens_at) => {
-                queue.remove_ready(line.virtual_time, &route.lane);
+                queue.set_ready(&route.lane, line, false);
                 self.timers.set_by(Timer::Rate(route.lane), opens_at);
                 self.wake_queue(&name);
                 return None;
@@ -123,7 +123,7 @@ impl Scheduler {
             self.timers.set_by(Timer::Queue(name), queue.next_measure());
             return None;
         }
-        queue.remove_ready(line.virtual_time, &route.lane);
+        queue.set_ready(&route.lane, line, false);
         line.virtual_time = queue.take_turn(line.virtual_time, policy.limits.weight.unwrap_or(1));
         line.served_at = cx.now;
         if self.is_within_storage_share(cx, &route.lane) {

@@ -283,17 +283,19 @@ impl Scheduler {
             return;
         };
         if line.waiting.jobs == 0 {
-            queue.remove_ready(line.virtual_time, &route.lane);
+            queue.set_ready(&route.lane, line, false);
             if line.dispatched == 0 {
                 backlog.remove_line(&route.queue);
             }
             return;
         }
         let is_unlimited = Policy::of(cx, route).is_unlimited();
-        if std::mem::replace(&mut line.is_unlimited, is_unlimited) != is_unlimited {
+        if line.is_unlimited != is_unlimited {
+            queue.set_ready(&route.lane, line, false);
+            line.is_unlimited = is_unlimited;
             queue.jobs.unlimited.count(line.waiting, is_unlimited);
         }
-        queue.add_ready(line.virtual_time, &route.lane, is_unlimited);
+        queue.set_ready(&route.lane, line, true);
     }
 
     fn wake_queue(&mut self, name: &Name) {

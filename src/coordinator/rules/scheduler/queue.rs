@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 
 use super::{
-    backlog::{Tally, include},
+    backlog::{Line, Tally, include},
     progress::Progress,
     window::{IDLE_WINDOW, PERIOD, SOON, Window},
 };
@@ -148,15 +148,14 @@ impl Queue {
         self.next_virtual_time(weight)
     }
 
-    pub fn add_ready(&mut self, virtual_time: u64, lane: &Name, is_unlimited: bool) {
-        self.ready_lanes.insert((virtual_time, lane.clone()));
-        include(&mut self.ready_unlimited, (virtual_time, lane.clone()), is_unlimited);
-    }
-
-    pub fn remove_ready(&mut self, virtual_time: u64, lane: &Name) {
-        let entry = (virtual_time, lane.clone());
-        self.ready_lanes.remove(&entry);
-        self.ready_unlimited.remove(&entry);
+    /// Call this with `false` before the line's virtual time changes, or whether it is unlimited.
+    pub fn set_ready(&mut self, lane: &Name, line: &mut Line, is_ready: bool) {
+        if std::mem::replace(&mut line.is_ready, is_ready) != is_ready {
+            include(&mut self.ready_lanes, (line.virtual_time, lane.clone()), is_ready);
+            if line.is_unlimited {
+                include(&mut self.ready_unlimited, (line.virtual_time, lane.clone()), is_ready);
+            }
+        }
     }
 
     pub fn first_ready(&self) -> Option<&Name> {
@@ -318,15 +317,15 @@ fn lanes_get_turns_by_weight_and_one_that_has_rested_saves_none_up() {
     let weight = |lane: &str| if lane == "b" { 2 } else { 1 };
     let rested = queue.next_virtual_time(1);
     for lane in ["a", "b"] {
-        queue.add_ready(queue.next_virtual_time(weight(lane)), &lane.into(), true);
+        queue.ready_lanes.insert((queue.next_virtual_time(weight(lane)), lane.into()));
     }
     for step in 0..14 {
         if step == 9 {
-            queue.add_ready(rested, &"r".into(), true);
+            queue.ready_lanes.insert((rested, "r".into()));
         }
         let (turn, lane) = queue.ready_lanes.pop_first().unwrap();
         let next = queue.take_turn(turn, weight(&lane));
-        queue.add_ready(next, &lane, true);
+        queue.ready_lanes.insert((next, lane.clone()));
         served += &lane;
     }
     assert_eq!(served, "babbabbabrbabr");

@@ -194,9 +194,9 @@ impl Script {
     fn turn(&mut self) {
         while self.rules.deadline().is_some_and(|deadline| deadline <= self.now) {
             let output = self.rules.end_turn(self.now);
-            output.changes.iter().for_each(|change| drop(self.journal.apply(change)));
+            output.changes.iter().for_each(|change| drop(self.journal.apply(&change)));
             self.journal.last_token = self.rules.store().last_token;
-            self.changes.extend(output.changes);
+            self.changes.extend(output.changes.iter());
             output.effects.into_iter().for_each(|effect| self.carry_out(effect));
             for inquiry in output.inquiries {
                 let input = match inquiry {

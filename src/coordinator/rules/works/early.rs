@@ -13,7 +13,7 @@ use crate::{
             given::Given,
             scheduler::{EVERY_LANE, Policy},
         },
-        store::{Asker, Change, Name, Run, RunMode, Stage, Work},
+        store::{Asker, Name, RowId, Run, RunMode, Stage, Work},
     },
     protocol::{Answer, Key, Notice, Refusal, State, Status},
 };
@@ -33,11 +33,11 @@ impl EarlyClaims {
     /// Those whose limits or pauses this turn may have changed.
     fn affected(&self, cx: &Context) -> Vec<(Name, Key)> {
         let mut lanes = BTreeSet::new();
-        for change in cx.changes() {
-            match change {
-                Change::Lane(lane, _) if lane != EVERY_LANE => lanes.insert(lane),
-                Change::Breaker((lane, _), _) => lanes.insert(lane),
-                Change::Lane(..) | Change::KindPause(..) | Change::Note(..) => {
+        for row in cx.written() {
+            match row {
+                RowId::Lane(lane) if lane != EVERY_LANE => lanes.insert(lane),
+                RowId::Breaker((lane, _)) => lanes.insert(lane),
+                RowId::Lane(_) | RowId::KindPause(_) | RowId::Note(_) => {
                     return self.0.iter().cloned().collect();
                 }
                 _ => false,
