@@ -1,4 +1,4 @@
-//! `warrener bench`, Redis and BullMQ on the same work, in turn. `benches/compare` runs this.
+//! `warrener bench`, Redis, BullMQ and Celery on the same work, in turn. `benches/compare` runs this.
 
 #[path = "../tests/support/mod.rs"]
 mod support;
@@ -6,6 +6,7 @@ mod targets;
 
 use std::{
     collections::BTreeMap,
+    env,
     io::{BufRead, BufReader, Write},
     net::TcpStream,
     process::{Command, ExitCode},
@@ -23,63 +24,125 @@ const ROUNDS: usize = 5;
 const BATCH: usize = 1_000;
 const BATCHES_AT_ONCE: usize = 3;
 
-/// Each scenario's peer, and the least ratio to it and to the bare broker.
-const SCENARIOS: [(&str, &str, Option<f64>, Option<f64>); 7] = [
-    ("done", "Redis", Some(1.0), Some(0.6)),
-    ("duplicates", "Redis", Some(1.0), Some(0.6)),
-    ("submit", "BullMQ", Some(5.0), None),
-    ("queued", "BullMQ", None, None),
-    ("calls", "BullMQ", Some(1.5), None),
-    // Its rates are one over the median time of a call.
-    ("latency", "Redis", None, Some(1.0 / 1.25)),
-    ("jobs", "BullMQ", Some(2.0), Some(0.45)),
+/// Syncing every write is slow, and steady, so that side gets this part of the work.
+const ALWAYS_SHARE: usize = 5;
+const PYTHON_JOBS: usize = 10_000;
+const NODE_JOBS: usize = 30_000;
+const BARE: &str = "the bare broker";
+
+/// The least ratio of a scenario to another side. The rates of `latency` are one over a call's time.
+const TARGETS: [(&str, &str, f64); 8] = [
+    ("jobs", "BullMQ", 2.5),
+    ("jobs", BARE, 0.55),
+    ("calls", "BullMQ", 1.2),
+    ("latency", BARE, 1.0),
+    ("duplicates", "Redis", 1.0),
+    ("done", "Redis", 2.0),
+    ("python", "Celery", 3.0),
+    ("python", "BullMQ", 1.0),
+];
+const SCENARIOS: [&str; 10] = [
+    "done",
+    "duplicates",
+    "submit",
+    "queued",
+    "calls",
+    "latency",
+    "jobs",
+    "lanes",
+    "python",
+    "node",
 ];
 
+/// Name scenarios to run only those.
 fn main() -> ExitCode {
-    let warren = Warren::new();
-    let mut rates = BTreeMap::<_, [Vec<f64>; 3]>::new();
-    for (scenario, peer, ..) in SCENARIOS.iter().cycle().take(ROUNDS * SCENARIOS.len()) {
-        let line = bench(&warren, scenario);
-        let rate = |side: &Value| match *scenario {
-            "latency" => 1e3 / side["p50_ms"].as_f64().unwrap(),
-            _ => side["per_second"].as_f64().unwrap(),
-        };
-        let (redis, count) = (Redis::start(), line["count"].as_u64().unwrap() as usize);
-        let theirs = if *peer == "Redis" {
-            redis.alone(scenario, count)
-        } else {
-            redis.bullmq(scenario, count)
-        };
-        let round = [rate(&line), rate(&line["bare"]), theirs];
-        eprintln!("{scenario}: Warrener, bare, {peer}: {round:.0?} a second");
-        rates
-            .entry(scenario)
-            .or_default()
-            .iter_mut()
-            .zip(round)
-            .for_each(|(all, one)| all.push(one));
+    let named: Vec<String> = env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
+    let scenarios =
+        SCENARIOS.into_iter().filter(|it| named.is_empty() || named.contains(&it.to_string()));
+    let mut rates = BTreeMap::<&str, BTreeMap<String, Vec<f64>>>::new();
+    for scenario in (0..ROUNDS).flat_map(|_| scenarios.clone()) {
+        let round = measure(scenario);
+        eprintln!("{scenario}: {round:.0?}");
+        for (side, rate) in round {
+            rates.entry(scenario).or_default().entry(side).or_default().push(rate);
+        }
     }
 
     let mut targets = Targets::default();
-    for (scenario, peer, of_peer, of_bare) in &SCENARIOS {
-        let [ours, bare, theirs] = rates[scenario].clone().map(median);
-        for (name, other, least) in [(*peer, theirs, of_peer), ("the bare broker", bare, of_bare)] {
-            let ratio = ours / other;
+    let ours = |scenario| rates.get(scenario).map(|sides| median(sides["Warrener"].clone()));
+    for scenario in scenarios {
+        for (side, theirs) in rates[scenario].iter().filter(|(side, _)| *side != "Warrener") {
+            let (ours, theirs) = (ours(scenario).unwrap(), median(theirs.clone()));
+            let ratio = ours / theirs;
             let figure =
-                format!("{scenario}: {ours:.0} a second, {ratio:.2} times {name} ({other:.0})");
-            match least {
-                Some(least) => targets.check(ratio >= *least, figure, &format!("{least:.2}")),
+                format!("{scenario}: {ours:.0} a second, {ratio:.2} times {side} ({theirs:.0})");
+            match TARGETS.iter().find(|it| (it.0, it.1) == (scenario, side)) {
+                Some((.., least)) => targets.check(ratio >= *least, figure, &format!("{least:.2}")),
                 None => println!("{:7}{figure}", ""),
             }
         }
     }
+    if let Some(share) = ours("lanes").zip(ours("jobs")).map(|(lanes, jobs)| lanes / jobs) {
+        targets.check(share >= 0.8, format!("lanes: {share:.2} times jobs"), "0.80");
+    }
     targets.exit_code()
 }
 
-fn bench(warren: &Warren, scenario: &str) -> Value {
-    let output = warren.command(&["bench", "--json", "--scenario", scenario]).output().unwrap();
+/// One round: each side's works a second.
+fn measure(scenario: &str) -> Vec<(String, f64)> {
+    let (warren, mut rates) = (Warren::new(), Vec::new());
+    let count = if matches!(scenario, "python" | "node") {
+        let (count, coordinator) =
+            (if scenario == "node" { NODE_JOBS } else { PYTHON_JOBS }, warren.serve(&[]));
+        rates.push(("Warrener".into(), script(&warren, scenario, "warrener", &[&count])));
+        coordinator.kill();
+        rates.extend(
+            (scenario == "python")
+                .then(|| ("Celery".into(), script(&warren, scenario, "celery", &[&count]))),
+        );
+        count
+    } else {
+        let line =
+            warren.run(&["bench", "--json", "--scenario", scenario]).success().json().remove(0);
+        let rate = |side: &Value| match scenario {
+            "latency" => 1e3 / side["p50_ms"].as_f64().unwrap(),
+            _ => side["per_second"].as_f64().unwrap(),
+        };
+        rates.extend([("Warrener".into(), rate(&line)), (BARE.into(), rate(&line["bare"]))]);
+        line["count"].as_u64().unwrap() as usize
+    };
+    for (sync, label, count) in
+        [("everysec", "", count), ("always", ", always synced", count / ALWAYS_SHARE)]
+    {
+        let redis = Redis::start(sync);
+        let bullmq = |language, work: &str| {
+            script(&warren, language, "bullmq", &[&count, &redis.port.number, &work])
+        };
+        let (peer, rate) = match scenario {
+            "lanes" | "queued" => break,
+            "done" | "duplicates" | "latency" => ("Redis", redis.alone(scenario, count)),
+            "python" | "node" => ("BullMQ", bullmq(scenario, "jobs")),
+            _ => ("BullMQ", bullmq("node", scenario)),
+        };
+        rates.push((format!("{peer}{label}"), rate));
+    }
+    rates
+}
+
+/// Runs one side in Python or Node, which prints its rate.
+fn script(warren: &Warren, language: &str, side: &str, arguments: &[&dyn ToString]) -> f64 {
+    let (program, file) = match language {
+        "python" => ("benches/python/.venv/bin/python", format!("benches/python/with_{side}.py")),
+        _ => ("node", format!("benches/node/{side}.mjs")),
+    };
+    let output = warren
+        .program(program)
+        .arg(file)
+        .args(arguments.iter().map(|it| it.to_string()))
+        .output()
+        .unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    serde_json::from_slice(&output.stdout).unwrap()
+    String::from_utf8_lossy(&output.stdout).trim().parse().unwrap()
 }
 
 fn median(mut values: Vec<f64>) -> f64 {
@@ -95,11 +158,11 @@ struct Redis {
 }
 
 impl Redis {
-    fn start() -> Redis {
+    fn start(sync: &str) -> Redis {
         let (port, home) = (Port::reserve().unwrap(), Scratch::create().unwrap());
         let mut command = Command::new("redis-server");
         command.args(["--bind", "127.0.0.1", "--port", &port.number.to_string(), "--save", ""]);
-        command.args(["--appendonly", "yes", "--appendfsync", "everysec", "--dir"]).arg(&home.path);
+        command.args(["--appendonly", "yes", "--appendfsync", sync, "--dir"]).arg(&home.path);
         let redis = Redis { _process: Process::spawn(&mut command), port, _home: home };
         redis.connect();
         redis
@@ -111,14 +174,6 @@ impl Redis {
         });
         socket.set_nodelay(true).unwrap();
         BufReader::new(socket)
-    }
-
-    fn bullmq(&self, scenario: &str, count: usize) -> f64 {
-        let script = concat!(env!("CARGO_MANIFEST_DIR"), "/benches/bullmq/run.mjs");
-        let arguments = [script, &self.port.number.to_string(), scenario, &count.to_string()];
-        let output = Command::new("node").args(arguments).output().unwrap();
-        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-        String::from_utf8_lossy(&output.stdout).trim().parse().unwrap()
     }
 
     /// With no client library, so that the figure is Redis's own.

@@ -137,3 +137,13 @@ pub(crate) fn stored(overview: &Overview) -> String {
     let percent = used.saturating_mul(100) / limit.max(1);
     format!("{} of {} ({percent}%)", ByteSize(used), ByteSize(limit))
 }
+
+/// They take room, and no count of works shows them.
+pub(crate) fn remembered(overview: &Overview) -> Option<String> {
+    let works = super::text::counted(overview.remembered, "absent work");
+    (overview.remembered > 0).then(|| {
+        format!(
+            "with {works}, each kept for an hour or so after it ends, so that no late copy runs"
+        )
+    })
+}

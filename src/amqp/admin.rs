@@ -17,6 +17,9 @@ use tokio::{task::spawn_blocking, time::timeout};
 
 use super::{Broker, Channel, Error, Result, Tls, channel::reply, message::short};
 
+pub(crate) const AMAZON_MQ: &str =
+    "Amazon MQ does not support streams, and can lose data if one is declared";
+
 const GREET_FOR: Duration = Duration::from_secs(5);
 const GREETING_BYTES: u32 = 64 << 10;
 
@@ -45,8 +48,16 @@ impl Broker {
         self.nodes.iter().map(|node| Broker { nodes: vec![node.clone()], ..self.clone() })
     }
 
-    /// The first node's version. It is in the greeting, which lapin reads and does not keep.
-    pub async fn version(&self) -> Result<String> {
+    /// Amazon MQ greets as any RabbitMQ does, so it is known by its address.
+    pub fn is_amazon_mq(&self) -> bool {
+        self.nodes.iter().map(|node| node.authority.host.to_ascii_lowercase()).any(|host| {
+            host.contains(".mq.")
+                && [".amazonaws.com", ".on.aws"].iter().any(|it| host.ends_with(it))
+        })
+    }
+
+    /// The first node's product and version. They are in the greeting, which lapin does not keep.
+    pub async fn product(&self) -> Result<[String; 2]> {
         let unknown = || Error::Lost("its greeting names no version".into());
         let (node, tls) = (self.nodes.first().ok_or_else(unknown)?.clone(), self.tls.clone());
         let greeted = timeout(GREET_FOR, spawn_blocking(move || greeting(&node, &tls))).await;
@@ -57,8 +68,9 @@ impl Broker {
         else {
             return Err(unknown());
         };
-        let version = start.server_properties.inner().get("version");
-        Ok(version.and_then(|value| value.as_long_string()).ok_or_else(unknown)?.to_string())
+        let text =
+            |name| Some(start.server_properties.inner().get(name)?.as_long_string()?.to_string());
+        Ok([text("product").unwrap_or_default(), text("version").ok_or_else(unknown)?])
     }
 }
 
@@ -93,4 +105,11 @@ impl Channel {
         let (name, kind) = (short(name)?, ExchangeKind::Direct);
         reply(self.inner.exchange_declare(name, kind, options, FieldTable::default())).await
     }
+}
+
+#[test]
+fn amazon_mq_is_told_from_other_machines_at_amazon() {
+    let is_it = |host| Broker::parse(&format!("amqps://{host}")).unwrap().is_amazon_mq();
+    assert!(is_it("b-1a2b.mq.eu-west-1.amazonaws.com") && is_it("b-1a2b.mq.us-east-1.on.aws"));
+    assert!(!is_it("ec2-1-2-3-4.compute.amazonaws.com") && !is_it("rabbit.mq.example.org"));
 }

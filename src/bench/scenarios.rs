@@ -14,6 +14,7 @@ use super::{
 use crate::{Client, Job, Outcome, State, Stop, Worker};
 
 const JOBS_AT_ONCE: usize = 100;
+const LANES: usize = 10_000;
 const POLL: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Copy, PartialEq, ValueEnum, Serialize)]
@@ -33,13 +34,15 @@ pub(crate) enum Scenario {
     Latency,
     /// Jobs that do nothing, from `submit` to `done`, 100 at once
     Jobs,
+    /// The same, over 10,000 lanes
+    Lanes,
 }
 
 impl Scenario {
     pub fn usual_count(self) -> usize {
         match self {
             Scenario::Done | Scenario::Duplicates => 500_000,
-            Scenario::Submit | Scenario::Queued | Scenario::Jobs => 50_000,
+            Scenario::Submit | Scenario::Queued | Scenario::Jobs | Scenario::Lanes => 50_000,
             Scenario::Calls => 30_000,
             Scenario::Latency => 2_000,
         }
@@ -66,8 +69,12 @@ impl Scenario {
         testbed: &Testbed,
         count: usize,
     ) -> Result<Figures> {
+        let url = |number| match self {
+            Scenario::Lanes => format!("https://h{}.example.org/page/{number}", number % LANES),
+            _ => url(number),
+        };
         let jobs =
-            |numbers: Range<usize>| numbers.map(|number| Job::new(url(number)).worker(WORKER));
+            |numbers: Range<usize>| numbers.map(move |number| Job::new(url(number)).worker(WORKER));
         let done = async |numbers| Ok(client.done_all(jobs(numbers)).await?);
         let submit = async |numbers| {
             let is_new = self != Scenario::Duplicates;
@@ -91,7 +98,7 @@ impl Scenario {
                 }
                 timing
             }
-            Scenario::Jobs => {
+            Scenario::Jobs | Scenario::Lanes => {
                 return run_jobs(client, count, Shape::BATCHES.drive(count, submit)).await;
             }
         };
@@ -99,10 +106,14 @@ impl Scenario {
     }
 
     async fn measure_bare(self, testbed: &Testbed, count: usize) -> Result<Figures> {
-        if matches!(self, Scenario::Submit | Scenario::Queued | Scenario::Jobs) {
+        if matches!(self, Scenario::Submit | Scenario::Queued | Scenario::Jobs | Scenario::Lanes) {
             let queue = BareQueue::open(testbed).await?;
             let publishing = Shape::BATCHES.drive(count, |numbers| queue.publish(numbers));
-            let consuming = queue.consume(if self == Scenario::Jobs { count } else { 0 });
+            let consuming = queue.consume(if matches!(self, Scenario::Jobs | Scenario::Lanes) {
+                count
+            } else {
+                0
+            });
             return Ok(tokio::try_join!(publishing, consuming)?.0.stop());
         }
         let calls = BareCalls::open(testbed).await?;

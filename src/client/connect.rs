@@ -86,6 +86,19 @@ impl Client {
         }
     }
 
+    /// One that has never had a connection.
+    pub(crate) fn closed() -> Result<Client> {
+        let shared = Arc::new(Shared::new(
+            Broker::parse(Broker::DEFAULT_URL)?,
+            Namespace::default(),
+            String::new(),
+        ));
+        shared.closing.cancel();
+        shared.closed.cancel();
+        let open = Arc::new(shared.closing.clone().drop_guard());
+        Ok(Client { shared, _open: open, timeout: Timeout::Default, wait: None })
+    }
+
     /// `name` says what this caller is. The management UI shows it with the host and process.
     pub(crate) async fn open(broker: Broker, namespace: Namespace, name: &str) -> Result<Client> {
         let name = format!("{namespace} {} {}", clip(name, 128), amqp::process_name());

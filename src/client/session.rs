@@ -16,7 +16,9 @@ use super::{
     tracker::{Outgoing, RESEND_AFTER, Route, lock},
 };
 use crate::{
-    amqp::{self, Channel, Connection, Consume, Consumer, Message, ReadLimits, Retry},
+    amqp::{
+        self, Channel, Confirmation, Connection, Consume, Consumer, Message, ReadLimits, Retry,
+    },
     protocol::Namespace,
 };
 
@@ -205,7 +207,7 @@ async fn expire_calls(shared: &Shared) -> Infallible {
     }
 }
 
-/// Fails a new client's calls early when nobody consumes the inbox. A client that has been
+/// Fails a new client's calls early when no coordinator is running. A client that has been
 /// answered before waits instead, since its coordinator is most likely restarting.
 async fn fail_if_no_coordinator(connection: &Connection, shared: &Shared) -> Infallible {
     let mut seconds = 0;
@@ -214,9 +216,16 @@ async fn fail_if_no_coordinator(connection: &Connection, shared: &Shared) -> Inf
         if shared.was_answered.load(Relaxed) {
             return std::future::pending().await;
         }
-        let inbox = async { connection.channel().await?.measure(&shared.namespace.inbox()).await };
+        let probe =
+            [Message::to_exchange(shared.namespace.exchange(), Namespace::ANYONE, Vec::new())];
+        let probed = async {
+            connection.channel().await?.confirming().await?.publish_confirmed(&probe).await
+        };
         let is_unserved = !shared.tracker.is_idle()
-            && matches!(inbox.await, Ok((_, 0)) | Err(amqp::Error::NotFound(_)));
+            && matches!(
+                probed.await.as_deref(),
+                Ok([Confirmation::Returned]) | Err(amqp::Error::NotFound(_))
+            );
         seconds = if is_unserved { seconds + 1 } else { 0 };
         if seconds == NO_COORDINATOR_SECONDS {
             shared.tracker.expire_early(&shared.why_unanswered());

@@ -26,6 +26,15 @@ impl OwnedProcess {
         matches!(self.child.try_wait(), Ok(None))
     }
 
+    /// With its descendants. Its guard runs on, so that they still end if this process dies.
+    pub fn freeze(&self, is_frozen: bool) {
+        let _ = kill_process_group(
+            self.guard.pid(),
+            if is_frozen { Signal::STOP } else { Signal::CONT },
+        );
+        let _ = kill_process(self.guard.pid(), Signal::CONT);
+    }
+
     /// Signals the process alone, unless it has ended: its id may then be another's.
     pub fn signal(&mut self, signal: Signal) {
         if self.is_running() {

@@ -160,6 +160,11 @@ impl Node {
         self.amqp.number
     }
 
+    /// Where other nodes reach it.
+    pub fn distribution_port(&self) -> u16 {
+        self.distribution.number
+    }
+
     pub fn url(&self) -> String {
         self.url_as("guest", "guest")
     }
@@ -218,6 +223,11 @@ impl Node {
     /// As `kill -9` does.
     pub fn kill(&self) {
         self.process().take();
+    }
+
+    /// Stops or resumes all its processes, as SIGSTOP and SIGCONT do.
+    pub fn freeze(&self, is_frozen: bool) {
+        self.process().iter().for_each(|process| process.freeze(is_frozen));
     }
 
     /// Copies the streams as they are now, for a later [`cut_power`](Node::cut_power).

@@ -31,6 +31,9 @@ pub struct Overview {
     pub queues: Vec<Queue>,
     pub stored_bytes: u64,
     pub max_stored_bytes: u64,
+    /// Absent works that are still stored, so that a late copy of their job does not run.
+    #[serde(default)]
+    pub remembered: u64,
     /// Those that hold a claim or wait for one.
     pub callers: u64,
     pub waiters: u64,

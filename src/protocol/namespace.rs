@@ -18,6 +18,8 @@ pub(crate) enum Recipient {
 impl Namespace {
     /// The routing key of calls, on both the callers' and the operators' exchange.
     pub const RPC: &str = "rpc";
+    /// A message with this routing key is routed only while a coordinator leads or stands by.
+    pub const ANYONE: &str = "anyone";
 
     pub fn exchange(&self) -> &str {
         &self.0

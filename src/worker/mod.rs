@@ -9,6 +9,7 @@ mod run;
 mod runtime;
 pub(crate) mod signals;
 mod stop;
+mod test_run;
 
 use std::{fmt, sync::Arc, time::Duration};
 
@@ -18,6 +19,7 @@ pub(crate) use handler::Ended;
 pub use handler::Next;
 pub use run::{FlowEnd, Run};
 pub use stop::Stop;
+pub use test_run::TestRun;
 
 use self::{handler::Hook, runtime::Runtime};
 use crate::{

@@ -6,7 +6,7 @@ use serde::Deserialize;
 
 use super::redact;
 use crate::{
-    client::{ClaimGuard, Client, Error, Revocation},
+    client::{Client, Error, Revocation},
     protocol::{Answer, Counts, Job, Json, Key, Span, Token},
 };
 
@@ -88,19 +88,19 @@ impl DeliveredJob {
 impl Run {
     pub(super) fn new(
         job: DeliveredJob,
-        guard: &ClaimGuard,
+        (key, token, revocation): (Key, Token, Arc<Revocation>),
         answer: &Answer,
         client: &Client,
     ) -> Run {
         Run(Arc::new(Inner {
             job,
-            key: guard.key,
-            token: guard.token,
+            key,
+            token,
             attempt: answer.attempt.unwrap_or(1),
             crashes: answer.crashes.unwrap_or(0),
             #[cfg(feature = "cli")]
             acceptance: answer.acceptance,
-            revocation: guard.revocation.clone(),
+            revocation,
             client: client.clone(),
         }))
     }

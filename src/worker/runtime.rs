@@ -377,7 +377,12 @@ impl Runtime {
         answer: &Answer,
         guard: ClaimGuard,
     ) -> Claimed {
-        let run = Run::new(job, &guard, answer, &self.worker.client);
+        let run = Run::new(
+            job,
+            (guard.key, guard.token, guard.revocation.clone()),
+            answer,
+            &self.worker.client,
+        );
         let span = info_span!("job", key = %guard.key, attempt = run.attempt());
         Claimed { delivery, guard, run, span }
     }

@@ -7,17 +7,20 @@ import json
 import logging
 import os
 import shutil
+import socket
 import sys
 import tempfile
 import time
 from collections import Counter
 from pathlib import Path
 
-from . import plan
+from . import network, plan
 from .checker import Checker, Limits
 from .rabbit import Cluster
 from .stage import Stage
 
+# A node that is frozen or cut off is given up in seconds, and not in a minute.
+_CONFIG = "cluster_partition_handling = pause_minority\nnet_ticktime = 8"
 _SHOWN_VIOLATIONS = 20
 # The nodes can take a minute to boot, and the next cut must still find jobs on offer.
 _SECONDS_PER_CUT = 150
@@ -57,14 +60,19 @@ def _options() -> argparse.Namespace:
         help=f"of all nodes, besides the faults (default: one for each {_SECONDS_PER_CUT} seconds)",
         metavar="N",
     )
+    parser.add_argument(
+        "--plant", action="store_true", help="leave the lanes without their limits, which must fail"
+    )
     parser.add_argument("--keep", action="store_true", help="keep logs and record after a pass too")
     options = parser.parse_args()
     vars(options).setdefault("power_cuts", options.seconds // _SECONDS_PER_CUT)
     options.binary = shutil.which(os.environ.get("WARRENER_BIN", "warrener"))
     if not options.binary:
         parser.error("WARRENER_BIN names no program; unset it, and one is built")
-    if sys.platform != "linux":
-        parser.error("the campaign runs only on Linux")
+    if sys.platform != "linux" or [name for _, name in socket.if_nameindex()] != ["lo"]:
+        parser.error(
+            "the campaign needs a Linux network namespace of its own; use tests/campaign/run"
+        )
     return options
 
 
@@ -74,7 +82,7 @@ def main() -> int:
     home, began = Path(tempfile.mkdtemp(prefix="warrener-campaign-")), time.monotonic()
     print(f"starting {options.nodes} nodes; logs go to {home}", file=sys.stderr)
     limits = Limits(plan.slow_rate(options.jobs, options.seconds), worker_concurrency=32)
-    with Cluster(home / "cluster", options.nodes) as cluster:
+    with Cluster(home / "cluster", options.nodes, _CONFIG, network.erlang_flags) as cluster:
         status = json.loads(cluster.nodes[0].control("cluster_status", "--formatter", "json"))
         if len(status["running_nodes"]) != options.nodes:
             raise SystemExit(f"the nodes did not form one cluster; see {home}")

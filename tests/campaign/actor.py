@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 from pathlib import Path
 
 from .process import Tethered
@@ -29,9 +30,11 @@ class Actor:
         }
         self.start()
 
-    def start(self) -> None:
+    def start(self, clock_ahead: int = 0) -> None:
+        """`clock_ahead` is in seconds, and may be negative."""
+        env = self._env | (_wrong_clock(clock_ahead) if clock_ahead else {})
         with self.log.open("a") as log:
-            self.process = Tethered(self._command, env=self._env, stdout=log, stderr=log)
+            self.process = Tethered(self._command, env=env, stdout=log, stderr=log)
 
     def kill(self) -> None:
         if self.process:
@@ -53,3 +56,10 @@ class Actor:
     def is_leading(self) -> bool:
         log = self.log.read_text()
         return self.process is not None and log.rfind("leading") > log.rfind("standing by")
+
+
+def _wrong_clock(seconds: int) -> dict[str, str]:
+    """The variables that `faketime` would set. Running under it would hide the process's id."""
+    library = subprocess.check_output(["faketime", "-m", "-f", "+0", "printenv", "LD_PRELOAD"])
+    preload = {"LD_PRELOAD": library.decode().strip(), "FAKETIME": f"{seconds:+d}"}
+    return preload | {"FAKETIME_DONT_FAKE_MONOTONIC": "1"}

@@ -4,7 +4,7 @@ import bisect
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from . import plan
@@ -16,6 +16,7 @@ IN_HAND_SECONDS = 2
 # How long after a fault of a broker or a coordinator calls may still be held up.
 RECOVERY_SECONDS = 10
 _RATE_WINDOW_SECONDS = 10
+_MOST_CLAIMED_EARLY = 512
 
 
 @dataclass(frozen=True)
@@ -33,8 +34,6 @@ class Checker:
         self._visits: defaultdict[str, list[Visit]] = defaultdict(list)
         for visit in sorted(record.visits, key=lambda visit: visit.began):
             self._visits[visit.page].append(visit)
-        # A worker's reports may overlap its next runs.
-        self._most_in_hand = 2 * limits.worker_concurrency
         self._hits: defaultdict[str | None, list[tuple[Fault, float]]] = defaultdict(list)
         for worker in {victim for fault in record.faults for victim in fault.victims}:
             self._note_hits(worker)
@@ -44,7 +43,7 @@ class Checker:
 
     def violations(self) -> list[str]:
         checks = [self._ends, self._acceptances, self._repeats, self._flows, self._lanes]
-        checks += [self._power_cuts, self._gate]
+        checks += [self._order, self._power_cuts, self._gate]
         found = [violation for check in checks for violation in check()]
         return self._record.mishaps + found
 
@@ -73,9 +72,9 @@ class Checker:
     def _repeats(self) -> Iterator[str]:
         """Each needs a run of its own that a fault hit, and a worker has only so many in hand."""
         charged: Counter[tuple[Fault, str | None]] = Counter()
-        most = self._most_in_hand
         for name, repeats in self.repeats().items():
             for visit in self._visits[name]:
+                most = self._most_in_hand(visit.worker)
                 causes = [(fault, visit.worker) for fault in self._faults_of(visit)]
                 if repeats and (cause := next((c for c in causes if charged[c] < most), None)):
                     charged[cause] += 1
@@ -118,19 +117,13 @@ class Checker:
             if wrong := {call.counts for call in calls} - {counts}:
                 yield f"wrong counts: {step.callback} was told {wrong}, not {counts}"
             names = [page.name for page in step.pages]
-            order = [(name, step.callback) for name in names]
-            for earlier, later in [
-                *order,
-                *itertools.pairwise(names if step.kind == "chain" else []),
-            ]:
-                before, after = self._first_final(earlier), self._visits[later]
-                if after and (not before or after[0].began < before.ended):
-                    yield f"out of order: {later} ran before {earlier} had ended"
+            yield from self._out_of_order((name, step.callback) for name in names)
+            yield from self._out_of_order(itertools.pairwise(names if step.kind == "chain" else []))
 
-    def peak_concurrency(self) -> int:
-        """In the narrow lane, of the runs that no fault hit."""
-        narrow = self._undisturbed(plan.NARROW_LANE)
-        edges = sorted([(v.began, 1) for v in narrow] + [(v.ended, -1) for v in narrow])
+    def peak_concurrency(self, lane: str = plan.NARROW_LANE) -> int:
+        """Of the runs that no fault hit."""
+        runs = self._undisturbed(lane)
+        edges = sorted([(v.began, 1) for v in runs] + [(v.ended, -1) for v in runs])
         return max(itertools.accumulate(step for _, step in edges), default=0)
 
     def peak_rate(self) -> float:
@@ -149,6 +142,25 @@ class Checker:
         most = 1 + self._limits.slow_rate * (_RATE_WINDOW_SECONDS + IN_HAND_SECONDS)
         if (rate := self.peak_rate()) > most / _RATE_WINDOW_SECONDS:
             yield f"over a limit: {rate} jobs started a second in lane {plan.SLOW_LANE}"
+
+    def _order(self) -> Iterator[str]:
+        """Only the jobs of one step are known to have been accepted in order."""
+        for step in self._steps:
+            names = [page.name for page in step.pages if page.lane == plan.ORDERED_LANE]
+            yield from self._out_of_order(itertools.pairwise(names))
+        if (peak := self.peak_concurrency(plan.ORDERED_LANE)) > 1:
+            yield f"over a limit: {peak} jobs ran at once in lane {plan.ORDERED_LANE}"
+
+    def _out_of_order(self, pairs: Iterable[tuple[str, str]]) -> Iterator[str]:
+        for earlier, later in pairs:
+            before, after = self._first_final(earlier), self._visits[later]
+            if after and (not before or after[0].began < before.ended):
+                yield f"out of order: {later} ran before {earlier} had ended"
+
+    def _most_in_hand(self, worker: str | None) -> int:
+        """A worker's reports may overlap its next runs."""
+        early = _MOST_CLAIMED_EARLY if worker and worker.endswith(plan.QUICK) else 0
+        return 2 * (self._limits.worker_concurrency + early)
 
     def _first_final(self, name: str) -> Visit | None:
         return next((visit for visit in self._visits[name] if visit.is_final), None)
@@ -173,7 +185,7 @@ class Checker:
         """Notes its faults, each with the end of the oldest run that it could still have held."""
         ends = sorted(visit.ended for visit in self._record.visits if visit.worker == worker)
         for fault in (fault for fault in self._record.faults if worker in fault.victims):
-            index = bisect.bisect(ends, fault.began) - self._most_in_hand
+            index = bisect.bisect(ends, fault.began) - self._most_in_hand(worker)
             oldest = ends[index] if index > 0 else -math.inf
             self._hits[worker].append((fault, oldest))
             if fault.kind == "kill worker":

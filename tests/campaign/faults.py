@@ -8,6 +8,7 @@ import time
 from collections import defaultdict
 from dataclasses import dataclass
 
+from . import network
 from .actor import Actor
 from .rabbit import Node
 from .record import Answered, Fault
@@ -21,14 +22,24 @@ _SHARES = {
     "kill producer": 8,
     "freeze producer": 5,
     "cut producer": 5,
-    "kill coordinator": 12,
-    "freeze coordinator": 6,
+    "kill coordinator": 11,
+    "freeze coordinator": 5,
     "cut coordinator": 6,
-    "kill node": 4,
-    "alarm node": 4,
+    "clock coordinator": 2,
+    "kill node": 2,
+    "freeze node": 1,
+    "alarm node": 2,
+    "minority node": 1,
+    "majority node": 1,
+    "one-way node": 1,
 }
-# A freeze is on either side of the time in which missed heartbeats end a connection.
-_SECONDS = {"kill": (0, 2), "freeze": (1, 12), "cut": (0, 0), "alarm": (2, 8)}
+_PARTITIONS = ("minority", "majority", "one-way")
+# A freeze or a partition is on either side of the time in which silence ends a connection.
+_SECONDS = {"kill": (0, 2), "freeze": (1, 12), "cut": (0, 0), "alarm": (2, 8), "clock": (4, 8)}
+_SECONDS |= dict.fromkeys(_PARTITIONS, (2, 14))
+# On both sides of the minute past which a coordinator takes a clock to be wrong.
+_CLOCK_AHEAD_SECONDS = (-90, -30, 30, 90)
+_REJOIN_SECONDS = 120
 # They take turns, since a coordinator that lives through a cut knows more than the stream does.
 _POWER_CUTS = ("power cut of nodes and coordinators", "power cut of nodes")
 # How much of its streams a node loses, at least.
@@ -79,6 +90,7 @@ def power_cuts(seed: int, count: int, seconds: float) -> list[Blow]:
 class Saboteur:
     def __init__(self, actors: dict[str, list[Actor]], nodes: list[Node]) -> None:
         self.faults: list[Fault] = []
+        self.mishaps: list[str] = []
         self._actors, self._nodes = actors, nodes
         self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
@@ -91,6 +103,9 @@ class Saboteur:
                 await self._hit_node(blow, action, self._nodes[int(blow.pick * len(self._nodes))])
             return
         actors = self._actors[role]
+        if action == "clock":
+            await self._lead_by_a_wrong_clock(blow, actors)
+            return
         if role == "coordinator":
             leader_first = sorted(actors, key=lambda actor: not actor.is_leading())
             actor = leader_first[0 if blow.pick < 0.8 else -1]
@@ -128,26 +143,71 @@ class Saboteur:
             self._note(blow, "all nodes", began, victims, stalls=True)
         return answered
 
+    async def _lead_by_a_wrong_clock(self, blow: Blow, coordinators: list[Actor]) -> None:
+        """One starts again with a wrong clock, and the other starts again so that it leads."""
+        async with contextlib.AsyncExitStack() as turns:
+            for actor in coordinators:
+                await turns.enter_async_context(self._turns[actor.name])
+            began, (wrong, other) = time.monotonic(), coordinators
+            ahead = _CLOCK_AHEAD_SECONDS[int(blow.pick * len(_CLOCK_AHEAD_SECONDS))]
+            for actor, clock, seconds in [
+                (wrong, ahead, 1),
+                (other, 0, blow.seconds),
+                (wrong, 0, 0),
+            ]:
+                if not actor.has_ended():
+                    actor.kill()
+                    actor.start(clock)
+                await asyncio.sleep(seconds)
+            self._note(blow, wrong.name, began, (), stalls=True)
+
     async def _hit_node(self, blow: Blow, action: str, node: Node) -> None:
-        began = time.monotonic()
-        victims: tuple[str, ...] = ()
+        began, workers = time.monotonic(), self._actors["worker"]
+        victims = tuple(worker.name for worker in workers if worker.relays[node.name].is_used)
         if action == "alarm":
+            victims = ()
             await asyncio.to_thread(node.control, "set_vm_memory_high_watermark", "0.0001")
             await asyncio.sleep(blow.seconds)
             await asyncio.to_thread(node.control, "set_vm_memory_high_watermark", "0.4")
-        else:
-            workers = self._actors["worker"]
-            victims = tuple(worker.name for worker in workers if worker.relays[node.name].is_used)
+        elif action == "kill":
             node.kill()
             await asyncio.sleep(blow.seconds)
             node.start()
             await asyncio.to_thread(node.await_start)
+        else:
+            # Any node may pause, and any worker may come to the one that is hit.
+            victims = tuple(worker.name for worker in workers)
+            await self._silence(action, node, blow.seconds)
+            await asyncio.to_thread(_await_whole_cluster, self._nodes)
         self._note(blow, node.name, began, victims, stalls=True)
+
+    async def _silence(self, action: str, node: Node, seconds: float) -> None:
+        if action == "freeze":
+            node.freeze(True)
+            await asyncio.sleep(seconds)
+            node.freeze(False)
+            return
+        network.cut(network.links_cut(action, node, self._nodes))
+        await asyncio.sleep(seconds)
+        if not network.mend():
+            self.mishaps.append(f"no effect: a {action} partition dropped no packet")
 
     def _note(
         self, blow: Blow, target: str, began: float, victims: tuple[str, ...], stalls: bool
     ) -> None:
         self.faults.append(Fault(blow.kind, target, began, time.monotonic(), victims, stalls))
+
+
+def _await_whole_cluster(nodes: list[Node]) -> None:
+    """Until each node runs, and sees all the others."""
+    check = "{rabbit:is_running(), length(rabbit_nodes:all_running())}."
+    deadline = time.monotonic() + _REJOIN_SECONDS
+    for node in nodes:
+        while time.monotonic() < deadline:
+            with contextlib.suppress(RuntimeError):
+                if node.control("eval", check).strip() == f"{{true,{len(nodes)}}}":
+                    break
+            time.sleep(1)
 
 
 def _boot_without_unsynced_data(nodes: list[Node]) -> None:

@@ -6,8 +6,12 @@ from typing import Literal
 
 NARROW_LANE, NARROW_CONCURRENCY = "narrow", 3
 SLOW_LANE = "slow"
+ORDERED_LANE = "ordered"
+QUICK = "quick"
+"""A kind and a lane whose jobs take no time, so that they are claimed early."""
 _LIMITED_SHARE = 0.01
 _STEP_JOBS = 100
+_ORDERED_JOBS = 3
 
 Script = Literal["plain", "flaky", "throttled", "doomed"]
 """What the site answers: 200; 500 and then 200; 429 and then 200; or 404."""
@@ -46,15 +50,25 @@ def steps(seed: int, jobs: int) -> list[Step]:
     plan: list[Step] = []
     for first in range(0, jobs, _STEP_JOBS):
         batch, flow = pages[first : first + _STEP_JOBS], f"flow{len(plan)}"
+        if first // _STEP_JOBS % 5 == 4:
+            # They are all alike, so they travel as one compact call.
+            quick = [Page(f"{QUICK}-{page.name}", QUICK) for page in batch]
+            plan.append(Step("submit", quick))
+            continue
         plan.append(Step("request", batch[:2]))
-        if first // _STEP_JOBS % 2:
+        if first // _STEP_JOBS % 5 % 2:
             # Some members belong to the step before too, and must count without running again.
             plan.append(Step("group", pages[first - 5 : first] + batch[2:30], flow))
             plan.append(Step("submit", batch[30:]))
         else:
             links = [Page(page.name, page.lane) for page in batch[2:7]]
             plan.append(Step("chain", links, flow))
-            plan.append(Step("submit", batch[7:]))
+            # The first fails once, and must keep its place.
+            ordered = [
+                Page(page.name, ORDERED_LANE, "plain" if number else "flaky")
+                for number, page in enumerate(batch[7 : 7 + _ORDERED_JOBS])
+            ]
+            plan.append(Step("submit", ordered + batch[7 + _ORDERED_JOBS :]))
     return [step for step in plan if step.pages]
 
 

@@ -17,6 +17,8 @@ _STEPS_AT_ONCE = 24
 
 def job(site: str, name: str, lane: str | None = None) -> Job:
     worker = "callback" if name.endswith("callback") else "fetch"
+    if name.startswith(plan.QUICK):
+        worker = plan.QUICK
     return Job(f"{site}/{name}", worker=worker, lane=lane, backoff=0.2)
 
 

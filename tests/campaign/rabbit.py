@@ -10,6 +10,7 @@ import random
 import socket
 import subprocess
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -30,10 +31,16 @@ def free_port() -> int:
 class Cluster:
     """The nodes run inside the `with` block. When it ends, their logs are written to `logs`."""
 
-    def __init__(self, logs: Path, size: int, config: str = "", erlang_flags: str = "") -> None:
+    def __init__(
+        self,
+        logs: Path,
+        size: int,
+        config: str = "",
+        erlang_flags: Callable[[int], str] = lambda _: "",
+    ) -> None:
+        """`erlang_flags` gives those of each node, by its number."""
         self._logs, self._size, self._lock = logs, size, threading.Lock()
-        flags = f"{_ERLANG_FLAGS} {erlang_flags}"
-        self._options = {"config": config, "erlang_flags": flags, "clustered": size > 1}
+        self._options, self._flags = {"config": config, "clustered": size > 1}, erlang_flags
         self.nodes: list[Node] = []
 
     def __enter__(self) -> "Cluster":
@@ -50,7 +57,8 @@ class Cluster:
             )
             stack.callback(self._write_logs)
             for number in range(self._size):
-                self.nodes.append(Node(self, number, **self.ask("add", self._options)))
+                options = self._options | {"erlang_flags": f"{_ERLANG_FLAGS} {self._flags(number)}"}
+                self.nodes.append(Node(self, number, **self.ask("add", options)))
             self._stack = stack.pop_all()
         return self
 
@@ -74,27 +82,33 @@ class Cluster:
 
 
 class Node:
-    def __init__(self, cluster: Cluster, number: int, name: str, port: int, url: str) -> None:
-        self._ask, self._number = cluster.ask, number
+    def __init__(
+        self, cluster: Cluster, number: int, name: str, port: int, url: str, distribution_port: int
+    ) -> None:
+        self._ask, self.number = cluster.ask, number
         self.name, self.port, self.url = name, port, url
+        self.distribution_port = distribution_port
 
     def start(self) -> None:
         """Returns at once, so that all nodes of a cluster can boot together."""
-        self._ask("begin_boot", self._number)
+        self._ask("begin_boot", self.number)
 
     def await_start(self) -> None:
-        self._ask("await_boot", self._number)
+        self._ask("await_boot", self.number)
 
     def kill(self) -> None:
-        self._ask("kill", self._number)
+        self._ask("kill", self.number)
+
+    def freeze(self, is_frozen: bool) -> None:
+        self._ask("freeze", [self.number, is_frozen])
 
     def mark_streams_synced(self) -> None:
-        self._ask("mark_streams_synced", self._number)
+        self._ask("mark_streams_synced", self.number)
 
     def cut_power(self) -> None:
         """Kills the node, and takes its streams back to the last `mark_streams_synced`."""
-        self._ask("cut_power", self._number)
+        self._ask("cut_power", self.number)
 
     def control(self, *arguments: str) -> str:
         """Runs rabbitmqctl, and returns its output."""
-        return str(self._ask("ctl", [self._number, arguments]))
+        return str(self._ask("ctl", [self.number, arguments]))

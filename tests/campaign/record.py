@@ -36,7 +36,7 @@ class Fault:
     @property
     def let_go(self) -> float:
         """When its victims could take new jobs again. A kill or a cut is over at once."""
-        return self.ended if self.kind.startswith("freeze") else self.began
+        return self.began if self.kind.startswith(("kill", "cut", "power")) else self.ended
 
 
 @dataclass(frozen=True)

@@ -42,8 +42,10 @@ class Stage:
             urls = ",".join(node.url for node in self._nodes)
             client = await warrener.Client.connect(urls, namespace=NAMESPACE, name="campaign")
             await self._stack.enter_async_context(client)
-            await client.limit(plan.NARROW_LANE, concurrency=plan.NARROW_CONCURRENCY)
-            await client.limit(plan.SLOW_LANE, rate=self._limits.slow_rate)
+            if not self._options.plant:
+                await client.limit(plan.NARROW_LANE, concurrency=plan.NARROW_CONCURRENCY)
+                await client.limit(plan.SLOW_LANE, rate=self._limits.slow_rate)
+                await client.limit(plan.ORDERED_LANE, ordered=True)
             traffic = await self._add_gate()
             await self._add_workers_and_producers(site)
             self._stack.callback(asyncio.create_task(self._show_progress()).cancel)
@@ -86,13 +88,15 @@ class Stage:
 
     async def _add_workers_and_producers(self, site: str) -> None:
         options, concurrency = self._options, self._limits.worker_concurrency
-        rust = [options.binary, "work", "--http", "--allow-host", "127.0.0.1", "--worker", "fetch"]
-        for number in range(2):
-            await self._add("worker", f"rust{number}", *rust, "--concurrency", concurrency)
-            name = f"python{number}"
-            await self._add(
-                "worker", name, sys.executable, "-m", "campaign.worker", name, concurrency
-            )
+        rust = [options.binary, "work", "--http", "--allow-host", "127.0.0.1", "--worker"]
+        python = [sys.executable, "-m", "campaign.worker"]
+        for name, kind, slots in [
+            (0, "fetch", concurrency),
+            (1, "fetch", concurrency),
+            ("-quick", plan.QUICK, 2),
+        ]:
+            await self._add("worker", f"rust{name}", *rust, kind, "--concurrency", slots)
+            await self._add("worker", f"python{name}", *python, f"python{name}", kind, slots)
         pace = options.seed, options.jobs, time.monotonic(), options.seconds
         for name in ("producer0", "producer1"):
             ledger = self._home / f"{name}.ledger"
@@ -131,6 +135,7 @@ class Stage:
         record = self._record
         for actors in self._actors.values():
             record.mishaps += [f"{a.name} ended by itself" for a in actors if a.has_ended()]
+        record.mishaps += self._saboteur.mishaps
         record.accepted = self._accepted()
         try:
             for first in range(0, len(self._names), 1_000):

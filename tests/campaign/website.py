@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from .plan import Page
+from .plan import QUICK, Page
 from .record import Visit
 
 _FIRST_ANSWERS = {"flaky": 500, "throttled": 429}
@@ -37,7 +37,8 @@ class Site:
                 worker = worker or run.get("worker") or self._owner(writer)
                 name, began = request.split()[1].lstrip("/"), time.monotonic()
                 status = self._status(name)
-                await asyncio.sleep(random.uniform(0, _LONGEST_SECONDS))
+                if not name.startswith(QUICK):
+                    await asyncio.sleep(random.uniform(0, _LONGEST_SECONDS))
                 counts = tuple(run["counts"]) if run.get("counts") else None
                 visit = Visit(
                     name, worker, began, time.monotonic(), status, run.get("ticket"), counts

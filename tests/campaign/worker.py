@@ -40,14 +40,14 @@ def call_back(run: Run) -> Outcome:
         return _outcome(site.makefile("rb").readline())
 
 
-async def main(concurrency: int) -> None:
+async def main(kind: str, concurrency: int) -> None:
     async with await Client.connect(name=sys.argv[1]) as client:
         await asyncio.gather(
-            Worker(client, "fetch", concurrency=concurrency - 1).run(fetch),
+            Worker(client, kind, concurrency=concurrency - 1).run(fetch),
             Worker(client, "callback").run(call_back),
         )
 
 
 if __name__ == "__main__":
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(name)s %(message)s")
-    asyncio.run(main(int(sys.argv[2])))
+    asyncio.run(main(sys.argv[2], int(sys.argv[3])))

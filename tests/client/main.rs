@@ -16,6 +16,7 @@ mod lanes;
 mod program;
 mod puppet;
 mod site;
+mod speed;
 mod stopping;
 mod worker;
 

@@ -92,3 +92,31 @@ fn a_chains_step_is_not_submitted_without_what_it_was_given() {
     assert_eq!((submit.code, &*submit.stdout), (Some(1), "0 accepted, 0 duplicate, 1 failed\n"));
     assert_has(&submit.stderr, "would lose its `previous`");
 }
+
+#[test]
+fn jobs_that_were_dead_lettered_are_put_back_and_other_messages_are_left() {
+    let warren = Warren::new();
+    warren.serve(&["--no-fairness"]);
+    let (caller, rejected) = (warren.caller().work_as("crawler", 0), warren.name("rejected"));
+    let urls = Vec::from_iter((0..1_200).map(|number| number.to_string()));
+    caller
+        .expect("ok", json!({"op": "submit_urls", "shared": {"worker": "crawler"}, "urls": urls}));
+    for _ in &urls {
+        let delivery = caller.take();
+        for body in [&b"junk"[..], &delivery.body] {
+            caller.publish("", &rejected, body, Default::default());
+        }
+        caller.ack(delivery.tag);
+    }
+    caller.ask("cancel", &job("0"), "ok");
+
+    assert_eq!(
+        warren.json("requeue"),
+        [json!({"requeued": 1_199, "not_needed": 1, "left": 1_200})]
+    );
+    let again = std::collections::BTreeSet::from_iter(
+        (1..1_200).map(|_| caller.take().json()["url"].to_string()),
+    );
+    assert_eq!(again.len(), 1_199);
+    assert_has(&warren.says("requeue"), "Put back 0 jobs. Left 1,200 other messages");
+}

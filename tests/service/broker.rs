@@ -196,3 +196,15 @@ fn a_limit_on_queues_is_named() {
     let answer = caller.expect("error", json!({"op": "declare", "worker": "crawler"}));
     assert!(answer["message"].as_str().unwrap().contains("queue limit"), "{answer}");
 }
+
+#[test]
+fn a_coordinator_serves_without_a_fast_inbox_if_the_broker_allows_no_more_queues() {
+    let node = Node::options().start().unwrap();
+    let warren = Warren::on(&node);
+    let (first, caller) = (warren.serve(&[]), warren.caller());
+    assert!(caller.ping()["fast_inbox"].is_string());
+    node.ctl(&["set_vhost_limits", r#"{"max-queues": 1}"#]).unwrap();
+    first.kill();
+    warren.spawn(&["serve"]).await_log("no fast inbox");
+    assert!(caller.ping()["fast_inbox"].is_null());
+}

@@ -164,7 +164,9 @@ fn the_definitions_say_what_a_coordinator_declares() {
     twin.serve(&[]);
 
     let exported = NODE.ctl(&["export_definitions", "-"]).unwrap();
-    let declared = topology(&exported.replace("\"twin", "\"NS"));
+    let mut declared = topology(&exported.replace("\"twin", "\"NS"));
+    // It goes with its coordinator's connection.
+    declared.retain(|item| !item.contains("NS.fast."));
     let defined = topology(&exported.replace("\"warrener", "\"NS"));
     assert_eq!(declared.len(), 10, "{declared:#?}");
     assert_eq!(defined, declared);

@@ -230,3 +230,15 @@ fn a_schedule_runs_its_job_at_each_tick_until_it_is_removed() {
     worker.expect("ok", json!({"op": "unschedule", "name": "s"}));
     assert_eq!(schedules(), json!([]));
 }
+
+#[test]
+fn first_jobs_for_many_new_kinds_hold_up_no_other_kind() {
+    let node = crate::support::Node::options().start().unwrap();
+    let warren = Warren::on(&node);
+    warren.serve(&[]);
+    let (producer, worker) = (warren.caller(), warren.caller().work_as("crawler", 1));
+    let new = (0..500).map(|kind| json!({"worker": format!("new{kind}"), "url": "a"}));
+    producer.call(new.chain([job("a")]).map(|job| json!({"op": "submit", "job": job})).collect());
+    assert_eq!(worker.take().json()["url"], "a");
+    assert!(!producer.exists(&warren.name("work.new400")), "it waited for their queues");
+}

@@ -25,6 +25,7 @@ enum Request {
         clustered: bool,
     },
     Kill(usize),
+    Freeze(usize, bool),
     BeginBoot(usize),
     AwaitBoot(usize),
     MarkStreamsSynced(usize),
@@ -54,11 +55,15 @@ fn serve(request: &str, nodes: &mut Vec<Node>) -> Result<Value> {
                 None if clustered => options.clustered().start()?,
                 None => options.start()?,
             };
-            let added = json!({"name": node.name(), "port": node.port(), "url": node.url()});
+            let added = json!({
+                "name": node.name(), "port": node.port(), "url": node.url(),
+                "distribution_port": node.distribution_port(),
+            });
             nodes.push(node);
             return Ok(added);
         }
         Request::Kill(number) => node(number)?.kill(),
+        Request::Freeze(number, is_frozen) => node(number)?.freeze(is_frozen),
         Request::BeginBoot(number) => node(number)?.begin_boot().map(drop)?,
         Request::AwaitBoot(number) => node(number)?.await_boot(Instant::now())?,
         Request::MarkStreamsSynced(number) => node(number)?.mark_streams_synced()?,

@@ -77,9 +77,14 @@ class Warren:
             yield connection.channel()
 
     def ready(self, queue):
+        return self._declared(queue).message_count
+
+    def consumers(self, queue):
+        return self._declared(queue).consumer_count
+
+    def _declared(self, queue):
         with self.channel() as channel:
-            declared = channel.queue_declare(f"{self.namespace}.{queue}", passive=True)
-            return declared.method.message_count
+            return channel.queue_declare(f"{self.namespace}.{queue}", passive=True).method
 
     async def close(self):
         await self._stack.aclose()

@@ -198,7 +198,7 @@ async def test_a_revoked_run_is_told_and_its_outcome_ignored(warren, client, gat
 async def impatient(tmp_path):
     """A namespace on a broker with a short ack timeout."""
     config = f"consumer_timeout = {ACK_TIMEOUT_SECONDS * 1000}"
-    with Cluster(tmp_path, 1, config, "-rabbit channel_tick_interval 500") as cluster:
+    with Cluster(tmp_path, 1, config, lambda _: "-rabbit channel_tick_interval 500") as cluster:
         warren = Warren(cluster.nodes[0], tmp_path)
         await warren.serve()
         yield warren

@@ -62,10 +62,19 @@ fn is_a_hang_up(cause: &str) -> bool {
 }
 
 pub(super) async fn version(node: &Broker) -> Result<Vec<Finding>> {
-    judge_version(&node.version().await?).alone()
+    if node.is_amazon_mq() {
+        return Finding::problem(amqp::admin::AMAZON_MQ, "use a RabbitMQ that has them").alone();
+    }
+    let [product, version] = node.product().await?;
+    judge_version(&product, &version).alone()
 }
 
-fn judge_version(version: &str) -> Finding {
+fn judge_version(product: &str, version: &str) -> Finding {
+    if !product.contains("RabbitMQ") {
+        let finding =
+            format!("the broker is {product} {version}, which lacks RabbitMQ's quorum queues");
+        return Finding::problem(finding, "use RabbitMQ 3.10 or later");
+    }
     let mut numbers = version.split(['.', '-', '+']).map_while(|number| number.parse().ok());
     match numbers.next().zip(numbers.next()) {
         Some(found) if found >= OLDEST_VERSION => Finding::ok(format!("RabbitMQ {version}")),
@@ -161,8 +170,9 @@ mod tests {
 
     #[test]
     fn versions_are_compared_as_numbers() {
-        let verdicts =
-            ["3.9.29", "3.10.0", "4.0.0-rc.1", "next"].map(|it| judge_version(it).verdict);
+        let verdicts = ["3.9.29", "3.10.0", "4.0.0-rc.1", "next"]
+            .map(|it| judge_version("RabbitMQ", it).verdict);
         assert_eq!(verdicts, [Verdict::Problem, Verdict::Ok, Verdict::Ok, Verdict::Unchecked]);
+        assert_eq!(judge_version("LavinMQ", "4.0.0").verdict, Verdict::Problem);
     }
 }

@@ -9,10 +9,10 @@ use super::{Finding, Target};
 use crate::{
     admin::{
         AdminClient,
-        describe::{closed, stored},
+        describe::{closed, remembered, stored},
         text::counted,
     },
-    amqp, client,
+    client,
     protocol::{Call, listing::Overview},
 };
 
@@ -20,20 +20,19 @@ const ANSWER_FOR: Duration = Duration::from_secs(10);
 
 pub(super) async fn check(target: &Target) -> Result<(Option<Overview>, Vec<Finding>)> {
     let Target { broker, namespace } = target;
-    let inbox = target.connect().await?;
-    if let Ok((_, 0)) | Err(amqp::Error::NotFound(_)) =
-        inbox.channel().await?.measure(&namespace.inbox()).await
-    {
-        let vacancy = format!("no coordinator is running in the namespace {namespace}");
-        let cure = "start `warrener serve`, or check --namespace";
-        return Ok((None, vec![Finding::problem(vacancy, cure)]));
-    }
     let coordinator = AdminClient::connect(broker.clone(), namespace.clone(), "doctor").await?;
     let Ok(pong) = timeout(ANSWER_FOR, coordinator.ask(Call::Ping {})).await else {
         let silence = format!("no coordinator answered within {ANSWER_FOR:?}");
         let cure = "read its log: it may be frozen, still replaying the journal, or overloaded";
         return Ok((None, vec![Finding::problem(silence, cure)]));
     };
+    if let Err(error) = &pong
+        && let Some(client::Error::NoCoordinator { .. }) = error.downcast_ref()
+    {
+        let vacancy = format!("no coordinator is running in the namespace {namespace}");
+        let cure = "start `warrener serve`, or check --namespace";
+        return Ok((None, vec![Finding::problem(vacancy, cure)]));
+    }
     let version = pong?.version.unwrap_or_default();
     match coordinator.overview().await {
         Ok(overview) => {
@@ -71,7 +70,8 @@ fn judge(overview: &Overview) -> Vec<Finding> {
         findings.push(Finding::warning(finding, "finish the upgrade"));
     }
     let (used, limit) = (overview.stored_bytes, overview.max_stored_bytes);
-    let room = format!("it stores {}", stored(overview));
+    let room = [format!("it stores {}", stored(overview))].into_iter().chain(remembered(overview));
+    let room = Vec::from_iter(room).join(", ");
     let cure = "raise --max-stored, shorten --fresh-for, or `warrener dead archive`";
     findings.push(match used.saturating_mul(100) / limit.max(1) {
         ..80 => Finding::ok(room),

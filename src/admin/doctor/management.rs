@@ -54,10 +54,17 @@ impl Management {
     }
 
     pub async fn check(&self, target: &Target, leader: Option<&Overview>) -> Result<Vec<Finding>> {
+        // Before RabbitMQ 4, a delivery limit of -1 drops a message at its first return.
+        let allows_no_limit =
+            target.broker.product().await.is_ok_and(|[_, it]| !it.starts_with("3."));
         let mut findings = Vec::new();
         for number in 1.. {
             let Page { items, page_count } = self.page(target, number).await?;
-            findings.extend(items.iter().flat_map(|queue| queue.judge(&target.namespace, leader)));
+            findings.extend(
+                items
+                    .iter()
+                    .flat_map(|queue| queue.judge(&target.namespace, leader, allows_no_limit)),
+            );
             if number >= page_count {
                 break;
             }
@@ -113,7 +120,12 @@ impl Management {
 }
 
 impl Queue {
-    fn judge(&self, namespace: &Namespace, leader: Option<&Overview>) -> Vec<Finding> {
+    fn judge(
+        &self,
+        namespace: &Namespace,
+        leader: Option<&Overview>,
+        allows_no_limit: bool,
+    ) -> Vec<Finding> {
         let Some(definition) = &self.effective_policy_definition else {
             let why = format!("{} has not reported its policy yet", self.name);
             return vec![Finding::unchecked(why, Some("try again in a few seconds"))];
@@ -133,6 +145,10 @@ impl Queue {
             "expires" => Some("the queue would be deleted while nobody consumes it".into()),
             "message-ttl" | "max-length" | "max-length-bytes" if is_tail => {
                 Some("a power cut could lose the latest changes".into())
+            }
+            "delivery-limit" if *value == -1 && allows_no_limit => None,
+            _ if key.starts_with("delayed-retry-") && *value != "disabled" => {
+                Some("the broker would hold back what a worker or a leader had when it died".into())
             }
             "message-ttl" | "delivery-limit" if is_work => Some("jobs would be dropped".into()),
             "max-length" | "max-length-bytes" if is_work && !rejects => {

@@ -50,8 +50,8 @@ pub(super) async fn check(target: &Target) -> Result<Vec<Finding>> {
         if let (Ok((count @ 1.., _)), true) = (measured, queue.name == namespace.rejected()) {
             findings.push(Finding::warning(
                 format!("{} holds {}", queue.name, counted(count.into(), "message")),
-                "look at them in the management UI. Jobs that a policy has put there may be the only \
-                 copies: move those back to their queues, and purge only the rest",
+                "`warrener requeue` puts back the jobs among them, which may be the only copies. \
+                 Look at the rest in the management UI, and then purge it",
             ));
         }
         let compared = compare(&connection, queue.clone(), queue.name == namespace.journal()).await;

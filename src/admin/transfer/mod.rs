@@ -5,6 +5,7 @@ pub(crate) mod export;
 pub(crate) mod import;
 mod missing;
 mod queue_reader;
+pub(crate) mod requeue;
 mod spool;
 mod steps;
 mod tally;

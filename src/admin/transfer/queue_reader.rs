@@ -101,6 +101,8 @@ impl QueueReader {
     }
 
     pub async fn close(self) {
+        // Closing only the connection could drop acks that the channel has yet to pass on.
+        self.channel.close().await;
         for connection in &self.connections {
             connection.close().await;
         }

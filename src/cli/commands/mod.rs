@@ -20,6 +20,7 @@ mod lanes;
 mod limit;
 mod pause;
 mod repair;
+mod requeue;
 mod schedule;
 mod serve;
 mod status;
@@ -56,6 +57,9 @@ pub(super) enum Command {
     /// List, show, replay, purge or archive the jobs that were given up on
     #[command(subcommand, after_help = "Example:\n  warrener dead list")]
     Dead(Box<dead::Command>),
+    /// Put back the jobs that a policy or a worker has moved to NAMESPACE.rejected
+    #[command(after_help = "Example:\n  warrener requeue")]
+    Requeue,
     Lanes(lanes::Args),
     Limit(limit::Args),
     Pause(pause::Pause),
@@ -114,6 +118,7 @@ impl Command {
             Command::Workers => workers::run(global).await?,
             Command::Jobs(args) => args.run(global).await?,
             Command::Dead(command) => command.run(global).await?,
+            Command::Requeue => requeue::run(global).await?,
             Command::Lanes(args) => args.run(global).await?,
             Command::Limit(args) => args.run(global).await?,
             Command::Pause(args) => args.run(global).await?,

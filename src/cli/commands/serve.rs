@@ -119,9 +119,15 @@ impl Sizes {
                 format!("this --max-stored needs a --journal-size of {needed} bytes or more");
             return Err(Usage(cure).into());
         }
+        let broker = global.broker()?;
+        anyhow::ensure!(
+            !broker.is_amazon_mq(),
+            "{}; use a RabbitMQ that has them",
+            crate::amqp::admin::AMAZON_MQ
+        );
         let (namespace, name) = (global.namespace.clone(), process_name());
         let settings = Settings { namespace, name, max_stored_bytes, ..Settings::default() };
-        Ok(Config { broker: global.broker()?, settings, journal_bytes })
+        Ok(Config { broker, settings, journal_bytes })
     }
 }
 

@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use crate::{
     admin::{
-        describe::{closed, stored},
+        describe::{closed, remembered, stored},
         estimate::left_overall,
         text::{counted, moment, relative},
     },
@@ -61,6 +61,7 @@ pub(super) async fn run(global: &Global) -> Result<()> {
     facts.extend([
         ("Also", Some(others.join(", "))),
         ("Stored", Some(stored(&overview))),
+        ("", remembered(&overview)),
         ("This epoch", Some(activity(totals))),
         ("Closed", drain.as_ref().map(closed)),
     ]);

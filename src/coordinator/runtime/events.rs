@@ -141,10 +141,10 @@ impl Listener {
             return None;
         }
         if event.routing_key() == "connection.closed" {
-            return self.owners.remove(event.text_header("pid")?);
+            return self.owners.remove(field(event, "pid")?);
         }
-        let queue = event.text_header("name").filter(|queue| {
-            event.text_header("vhost") == Some(self.config.broker.vhost())
+        let queue = field(event, "name").filter(|queue| {
+            field(event, "vhost") == Some(self.config.broker.vhost())
                 && self.config.settings.namespace.recipient(queue) == Some(Recipient::ReplyQueue)
         })?;
         if event.routing_key() == "queue.deleted" {
@@ -153,7 +153,14 @@ impl Listener {
         if self.owners.len() == REMEMBERED_OWNERS {
             self.owners.clear();
         }
-        self.owners.insert(event.text_header("owner_pid")?.into(), queue.into());
+        self.owners.insert(field(event, "owner_pid")?.into(), queue.into());
         None
     }
+}
+
+/// With `event_exchange.protocol = amqp_1_0`, `owner_pid` is `x-opt-owner-pid`, and so on.
+fn field<'a>(event: &'a Delivery, name: &str) -> Option<&'a str> {
+    event
+        .text_header(name)
+        .or_else(|| event.text_header(&format!("x-opt-{}", name.replace('_', "-"))))
 }

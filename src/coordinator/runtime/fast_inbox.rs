@@ -37,7 +37,7 @@ impl FastInbox {
         let routing_key = Name::from(format!("fast.{:016x}", fastrand::u64(..)));
         let (channel, queue) = (connection.channel().await?, &namespace.fast_inbox(&routing_key));
         channel.declare_exclusive(queue, QUEUE_BYTES).await?;
-        channel.bind(queue, namespace.exchange(), &routing_key).await?;
+        bind(&channel, namespace, &routing_key).await?;
         let consumer =
             channel.consume(Consume { queue, tag, prefetch: Some(PREFETCH), from: None }).await?;
         let binding = keep_bound(connection.clone(), namespace.clone(), routing_key.clone());
@@ -57,7 +57,9 @@ impl FastInbox {
                     if delivery.tag.is_multiple_of(ACK_EVERY) {
                         self.ack();
                     }
-                    return Ok(delivery);
+                    if delivery.routing_key() != Namespace::ANYONE {
+                        return Ok(delivery);
+                    }
                 }
                 () = async { sleep_until(due.unwrap_or_else(Instant::now)).await }, if due.is_some() => self.ack(),
             }
@@ -74,11 +76,16 @@ impl FastInbox {
 
 /// A deleted exchange takes its bindings with it. Until this has mended that, callers use the inbox.
 async fn keep_bound(connection: Arc<Connection>, namespace: Namespace, routing_key: Name) {
-    let queue = namespace.fast_inbox(&routing_key);
     loop {
         tokio::time::sleep(REDECLARE_EVERY).await;
         if let Ok(channel) = connection.channel().await {
-            let _ = channel.bind(&queue, namespace.exchange(), &routing_key).await;
+            let _ = bind(&channel, &namespace, &routing_key).await;
         }
     }
+}
+
+async fn bind(channel: &Channel, namespace: &Namespace, routing_key: &str) -> amqp::Result<()> {
+    let (queue, exchange) = (namespace.fast_inbox(routing_key), namespace.exchange());
+    channel.bind(&queue, exchange, routing_key).await?;
+    channel.bind(&queue, exchange, Namespace::ANYONE).await
 }

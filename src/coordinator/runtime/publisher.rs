@@ -20,6 +20,8 @@ use crate::{
 };
 
 const BATCHES_IN_FLIGHT: usize = 64;
+/// Declaring a quorum queue is slow, so first jobs have a smaller budget of their own.
+const FIRST_BATCHES_IN_FLIGHT: usize = 8;
 const BATCH_JOBS: usize = 1_000;
 const BATCH_BYTES: usize = 4 << 20;
 /// A burst of this size waits here. Past it, producers are slowed to the pace of their queue.
@@ -32,8 +34,15 @@ const STUCK_AFTER: Duration = Duration::from_secs(1);
 pub(super) struct Publisher {
     pool: Arc<Pool>,
     queues: Arc<Queues>,
-    /// By queue. Each outbox is either `ready` or has a batch in flight.
+    /// By queue. Each outbox is either ready in one of the two lines, or has a batch in flight.
     outboxes: HashMap<Name, Outbox>,
+    usual: Line,
+    /// For work queues that this coordinator has yet to declare.
+    first: Line,
+}
+
+#[derive(Default)]
+struct Line {
     ready: VecDeque<Name>,
     in_flight: JoinSet<(Name, Vec<Input<'static>>)>,
 }
@@ -50,14 +59,16 @@ impl Publisher {
             pool: Arc::new(Pool::new(link)),
             queues,
             outboxes: HashMap::new(),
-            ready: VecDeque::new(),
-            in_flight: JoinSet::new(),
+            usual: Line::default(),
+            first: Line::default(),
         }
     }
 
     pub fn push(&mut self, publish: Publish) {
         let outbox = self.outboxes.entry(publish.queue.clone()).or_insert_with(|| {
-            self.ready.push_back(publish.queue.clone());
+            let is_first = self.queues.is_undeclared(&publish.queue);
+            let line = if is_first { &mut self.first } else { &mut self.usual };
+            line.ready.push_back(publish.queue.clone());
             Outbox { waiting: VecDeque::new(), bytes: 0, moved: Instant::now() }
         });
         outbox.bytes += publish.job.len();
@@ -83,13 +94,15 @@ impl Publisher {
     /// Sends what can be sent, and waits for what became of a batch. Safe to cancel.
     pub async fn next(&mut self) -> Vec<Input<'static>> {
         self.send();
-        let Some(Ok((queue, outcomes))) = self.in_flight.join_next().await else {
-            return std::future::pending().await;
+        let (queue, outcomes) = tokio::select! {
+            Some(Ok(batch)) = self.usual.in_flight.join_next() => batch,
+            Some(Ok(batch)) = self.first.in_flight.join_next() => batch,
+            else => return std::future::pending().await,
         };
         match self.outboxes.get_mut(&queue).filter(|outbox| !outbox.waiting.is_empty()) {
             Some(outbox) => {
                 outbox.moved = Instant::now();
-                self.ready.push_back(queue);
+                self.usual.ready.push_back(queue);
             }
             None => drop(self.outboxes.remove(&queue)),
         }
@@ -98,35 +111,39 @@ impl Publisher {
     }
 
     pub fn send(&mut self) {
-        while self.in_flight.len() < BATCHES_IN_FLIGHT
-            && let Some(queue) = self.ready.pop_front()
-            && let Some(outbox) = self.outboxes.get_mut(&queue)
+        for (line, most) in
+            [(&mut self.usual, BATCHES_IN_FLIGHT), (&mut self.first, FIRST_BATCHES_IN_FLIGHT)]
         {
-            let (batch, pool, queues) =
-                (outbox.take_batch(), self.pool.clone(), self.queues.clone());
-            self.in_flight.spawn(async move {
-                let confirmations = deliver(&pool, &queues, &queue, &batch).await;
-                let outcomes =
-                    batch.iter().enumerate().map(|(at, &Publish { key, serial, .. })| {
-                        let outcome =
-                            match confirmations.as_ref().map(|confirmations| confirmations.get(at))
-                            {
-                                Ok(Some(Confirmation::Routed)) => Ok(()),
-                                Ok(Some(Confirmation::Returned)) => {
-                                    Err(format!("there is no queue `{queue}`"))
-                                }
-                                Ok(_) => {
-                                    Err(format!("the queue `{queue}` is full, or its node is down"))
-                                }
-                                Err(cause) => Err(cause.clone()),
-                            };
-                        Input::Published { key, serial, outcome }
-                    });
-                let outcomes = outcomes.collect();
-                (queue, outcomes)
-            });
+            while line.in_flight.len() < most
+                && let Some(queue) = line.ready.pop_front()
+                && let Some(outbox) = self.outboxes.get_mut(&queue)
+            {
+                let (batch, pool, queues) =
+                    (outbox.take_batch(), self.pool.clone(), self.queues.clone());
+                line.in_flight.spawn(async move {
+                    let confirmations = deliver(&pool, &queues, &queue, &batch).await;
+                    let outcomes = outcomes(&queue, &batch, &confirmations);
+                    (queue, outcomes)
+                });
+            }
         }
     }
+}
+
+fn outcomes(
+    queue: &str,
+    batch: &[Publish],
+    confirmations: &Result<Vec<Confirmation>, String>,
+) -> Vec<Input<'static>> {
+    let outcome = |at| match confirmations.as_ref().map(|all| all.get(at)) {
+        Ok(Some(Confirmation::Routed)) => Ok(()),
+        Ok(Some(Confirmation::Returned)) => Err(format!("there is no queue `{queue}`")),
+        Ok(_) => Err(format!("the queue `{queue}` is full, or its node is down")),
+        Err(cause) => Err(cause.clone()),
+    };
+    let input =
+        |(at, &Publish { key, serial, .. })| Input::Published { key, serial, outcome: outcome(at) };
+    batch.iter().enumerate().map(input).collect()
 }
 
 impl Outbox {

@@ -72,6 +72,11 @@ impl Queues {
         if is_declared { Ok(()) } else { self.declare(worker).await }
     }
 
+    /// Whether it is a work queue that this coordinator has yet to declare.
+    pub fn is_undeclared(&self, queue: &str) -> bool {
+        self.namespace.worker_of(queue).is_some_and(|worker| !self.declared().contains(worker))
+    }
+
     /// A queue that does not exist is empty.
     pub async fn measure(&self, queue: &str) -> amqp::Result<Depth> {
         let (ready, consumers) = self.count(queue).await?.unwrap_or_default();

@@ -12,8 +12,9 @@ from campaign.record import Answered, Fault, Record, Visit
 LIMITS = Limits(slow_rate=0.1, worker_concurrency=1)
 NARROW = [Page(f"narrow{number}", plan.NARROW_LANE) for number in range(4)]
 SLOW = [Page(f"slow{number}", plan.SLOW_LANE) for number in range(3)]
+ORDERED = [Page(f"ordered{number}", plan.ORDERED_LANE) for number in range(2)]
 STEPS = [
-    Step("submit", [Page("plain", "free"), *NARROW, *SLOW]),
+    Step("submit", [Page("plain", "free"), *NARROW, *SLOW, *ORDERED]),
     Step("group", [Page("member", "free"), Page("doomed", "free", "doomed")], "group"),
     Step("chain", [Page("first", "free"), Page("second", "free")], "chain"),
 ]
@@ -53,6 +54,14 @@ def change(record, name, **fields):
 def repeat(record, name, **fields):
     again = replace(visit(record, name), worker="other", began=5_000, ended=5_001, **fields)
     record.visits.append(again)
+
+
+def test_an_ordered_lane_keeps_its_order_and_runs_one_job_at_a_time(record):
+    first = visit(record, "ordered0")
+    change(record, "ordered1", began=first.began - 9, ended=first.began - 8)
+    assert found(record) == {"out of order"}
+    change(record, "ordered1", began=first.began + 0.5, ended=first.ended)
+    assert found(record) == {"out of order", "over a limit"}
 
 
 def test_a_faultless_record_passes(record):

@@ -1,6 +1,7 @@
 """The only module that names aio-pika. Its automatic recovery is not used: see `Caller`."""
 
 import asyncio
+import bisect
 import contextlib
 import importlib.metadata
 import math
@@ -8,9 +9,10 @@ import os
 import re
 import ssl
 import struct
+import time
 import weakref
 from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, cast
 
 import aio_pika
@@ -24,9 +26,10 @@ from ._errors import Denied, Error, Unreachable
 _REPLY_SECONDS = 15
 _CLOSE_SECONDS = 2
 _REPLY_QUEUE_BYTES = 256 << 20
-_METHOD, _CONTENT_HEADER = 1, 2
+_METHOD, _CONTENT_HEADER, _CONTENT_BODY = 1, 2, 3
 _BLOCKED = struct.pack(">I", aiormq.spec.Connection.Blocked.index)
 _UNBLOCKED = struct.pack(">I", aiormq.spec.Connection.Unblocked.index)
+_RETURN = struct.pack(">I", aiormq.spec.Basic.Return.index)
 _NOT_ALLOWED = struct.pack(">IH", aiormq.spec.Connection.Close.index, 530)
 
 
@@ -98,14 +101,17 @@ class _FrameFilter:
     """Drops the message properties that pamqp cannot read, such as a binary correlation id.
 
     Otherwise one such message would end this connection, and each one after it. It also notes
-    the broker's alarms, and why it refuses a virtual host, which aiormq does not expose.
+    the broker's alarms, and why it refuses a virtual host, which aiormq does not expose. And it
+    takes returned messages, which aiormq would log with their bodies.
     """
 
-    def __init__(self, reader: asyncio.StreamReader) -> None:
+    def __init__(self, reader: asyncio.StreamReader, on_return: Callable[[str], None]) -> None:
         self.is_blocked = False
         self.refusal = ""
         self._reader = reader
         self._frame = b""
+        self._on_return = on_return
+        self._returning: set[int] = set()
 
     def at_eof(self) -> bool:
         return not self._frame and self._reader.at_eof()
@@ -120,6 +126,14 @@ class _FrameFilter:
         head = await self._reader.readexactly(7)
         kind, channel, size = struct.unpack(">BHI", head)
         rest = await self._reader.readexactly(size + 1)
+        if kind == _METHOD and rest.startswith(_RETURN):
+            self._returning.add(channel)
+            self._on_return(cast(Any, pamqp.frame.unmarshal(head + rest)[2]).routing_key)
+            return b""
+        if kind in (_CONTENT_HEADER, _CONTENT_BODY) and channel in self._returning:
+            return b""
+        if kind == _METHOD:
+            self._returning.discard(channel)
         if kind == _METHOD and rest.startswith((_BLOCKED, _UNBLOCKED)):
             self.is_blocked = rest.startswith(_BLOCKED)
         if kind == _METHOD and rest.startswith(_NOT_ALLOWED):
@@ -150,7 +164,8 @@ os.register_at_fork(after_in_child=_drop_inherited_sockets)
 
 
 class _Socket(TransportFactory):
-    def __init__(self) -> None:
+    def __init__(self, on_return: Callable[[str], None]) -> None:
+        self._on_return = on_return
         self.frames: _FrameFilter | None = None
         self._writer: asyncio.StreamWriter | None = None
 
@@ -160,7 +175,7 @@ class _Socket(TransportFactory):
         factory = TLSTransportFactory() if url.scheme == "amqps" else TCPTransportFactory()
         reader, self._writer = await factory.create(url, **kwargs)
         _writers.add(self._writer)
-        self.frames = _FrameFilter(reader)
+        self.frames = _FrameFilter(reader, self._on_return)
         return cast(asyncio.StreamReader, self.frames), self._writer
 
     def abort(self) -> None:
@@ -169,7 +184,10 @@ class _Socket(TransportFactory):
 
 
 class Connection:
-    def __init__(self, node: URL, tls: ssl.SSLContext | None, name: str) -> None:
+    def __init__(
+        self, node: URL, tls: ssl.SSLContext | None, name: str, on_return: Callable[[str], None]
+    ) -> None:
+        """`on_return` is given the routing key of each mandatory message that no queue took."""
         self.address = f"{node.host}:{node.port}"
         self.ended: asyncio.Future[Error] = asyncio.get_running_loop().create_future()
         version = importlib.metadata.version("warrener")
@@ -178,7 +196,7 @@ class Connection:
             ssl_context=tls,
             client_properties={"connection_name": name, "product": "warrener", "version": version},
         )
-        self._socket = self._inner.kwargs["transport_factory"] = _Socket()
+        self._socket = self._inner.kwargs["transport_factory"] = _Socket(on_return)
 
     @property
     def is_blocked(self) -> bool:
@@ -227,6 +245,10 @@ class Channel:
         self.cause: Error | None = None
         """Set once the channel has closed, or the broker has cancelled its consumer."""
         self._outer, self._inner, self._on_end = outer, inner, on_end
+        # Delivery tags, oldest first.
+        self._unsettled: dict[int, None] = {}
+        self._acks: list[int] = []
+        self._acking: asyncio.Task[None] | None = None
         inner.closing.add_done_callback(lambda closing: self._end(_cause(closing)))
         inner.on_consumer_cancel_callbacks.add(lambda _: self._end(Lost("its queue was deleted")))
 
@@ -266,6 +288,8 @@ class Channel:
 
         async def deliver(message: aiormq.abc.DeliveredMessage) -> None:
             correlation_id = message.header.properties.correlation_id
+            if prefetch and message.delivery_tag:
+                self._unsettled[message.delivery_tag] = None
             receive(Delivery(message.body, correlation_id, self, message.delivery_tag))
 
         async with _broker_call():
@@ -277,29 +301,52 @@ class Channel:
         async with _broker_call():
             await self._inner.basic_cancel(tag)
 
-    async def publish(self, exchange: str, body: bytes, reply_to: str, correlation_id: str) -> None:
+    async def publish(
+        self, exchange: str, key: str, body: bytes, reply_to: str, correlation_id: str
+    ) -> None:
         """Waits as long as the broker blocks publishers, so that nothing piles up meanwhile."""
         properties = aiormq.spec.Basic.Properties(
             content_type="application/json", reply_to=reply_to, correlation_id=correlation_id
         )
         async with _broker_call(None):
             await self._inner.basic_publish(
-                body, exchange=exchange, routing_key="rpc", properties=properties
+                body, exchange=exchange, routing_key=key, properties=properties, mandatory=True
             )
 
-    async def settle(self, tag: int, requeue: bool | None) -> None:
+    def ack(self, tag: int) -> None:
+        """Acks that are made together are sent together, mostly as one."""
+        self._acks.append(tag)
+        if len(self._acks) == 1:
+            self._acking = asyncio.create_task(self._send_acks(self._acking))
+
+    async def _send_acks(self, earlier: asyncio.Task[None] | None) -> None:
+        if earlier:
+            await earlier
+        tags, self._acks = sorted(self._acks), []
+        for tag in tags:
+            del self._unsettled[tag]
+        oldest = next(iter(self._unsettled), math.inf)
+        covered = bisect.bisect(tags, oldest)
+        with contextlib.suppress(Error):
+            async with _broker_call():
+                if covered:
+                    await self._inner.basic_ack(tags[covered - 1], multiple=True, wait=False)
+                for tag in tags[covered:]:
+                    await self._inner.basic_ack(tag, wait=False)
+
+    async def reject(self, tag: int, requeue: bool) -> None:
         # If the channel has gone, the broker has taken the delivery back already.
         with contextlib.suppress(Error):
             async with _broker_call():
-                if requeue is None:
-                    await self._inner.basic_ack(tag, wait=False)
-                else:
-                    await self._inner.basic_reject(tag, requeue=requeue, wait=False)
+                await self._inner.basic_reject(tag, requeue=requeue, wait=False)
+        del self._unsettled[tag]
 
     async def close(self) -> None:
         """Sends what is buffered. The broker takes back every delivery that is not settled."""
         with contextlib.suppress(Error):
             async with _broker_call(_CLOSE_SECONDS):
+                if self._acking:
+                    await self._acking
                 await self._outer.close()
 
 
@@ -311,14 +358,14 @@ class Delivery:
     correlation_id: str | None
     _channel: Channel
     _tag: int | None
+    arrived: float = field(default_factory=time.monotonic)
 
-    async def ack(self) -> None:
-        await self._settle(None)
-
-    async def reject(self, *, requeue: bool) -> None:
-        await self._settle(requeue)
-
-    async def _settle(self, requeue: bool | None) -> None:
+    def ack(self) -> None:
         tag, self._tag = self._tag, None
         if tag is not None:
-            await self._channel.settle(tag, requeue)
+            self._channel.ack(tag)
+
+    async def reject(self, *, requeue: bool) -> None:
+        tag, self._tag = self._tag, None
+        if tag is not None:
+            await self._channel.reject(tag, requeue)

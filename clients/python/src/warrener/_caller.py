@@ -22,7 +22,11 @@ from ._calls import RESEND_SECONDS, Call, Calls
 from ._condition import Condition
 from ._errors import Closed, Denied, Error, NoCoordinator, Unreachable
 from ._log import log
+from ._routing import INBOX, Routing
 from ._thread import CLOSED
+
+RECALLED = "recalled"
+"""Not a revocation: the job of an early claim must not begin, but may go on if it has."""
 
 _TICK_SECONDS = 0.25
 _FIRST_ANSWER_SECONDS = 3
@@ -45,6 +49,8 @@ class Caller:
         self._nodes = itertools.cycle(broker.nodes)
         self._condition = Condition()
         self.calls = Calls(self._condition.notify)
+        self._routing = Routing()
+        self._pings = (f"ping {number}" for number in itertools.count())
         self._session: _Session | None = None
         self._outage = "RabbitMQ has not accepted the connection yet"
         self._closed = False
@@ -111,7 +117,7 @@ class Caller:
         name = self._name or f"{Path(sys.argv[0]).name}@{socket.gethostname()}:{os.getpid()}"
         causes = []
         for node in itertools.islice(self._nodes, len(self._broker.nodes)):
-            connection = Connection(node, self._broker.tls, name)
+            connection = Connection(node, self._broker.tls, name, self._on_return)
             try:
                 return await self._open_session(connection)
             except BaseException as cause:
@@ -139,6 +145,7 @@ class Caller:
                 cause = await asyncio.shield(session.connection.ended)
                 self._outage = f"lost RabbitMQ at {session.connection.address} ({cause})"
                 log.warning("%s; reconnecting as a new caller", self._outage)
+                self._routing = Routing()
                 self.calls.change_caller(Lost(self._outage))
                 for watcher in list(self._watchers.values()):
                     watcher(None)
@@ -192,15 +199,35 @@ class Caller:
     async def _publish_until_closed(self, session: _Session) -> Error:
         channel = await session.connection.channel(self._condition.notify)
         while True:
-            await self._condition.until(lambda: self.calls.unsent or channel.cause)
+            await self._condition.until(lambda: self._has_message() or channel.cause)
             if channel.cause:
                 return channel.cause
-            batch, body = self.calls.next_batch()
+            if not self._has_message():
+                continue
+            key, batch, body = self._next_message()
             try:
-                await channel.publish(self.namespace, body, session.reply_queue, batch)
+                await channel.publish(self.namespace, key, body, session.reply_queue, batch)
             except Error as error:
                 await channel.close()
                 return channel.cause or error
+
+    def _has_message(self) -> bool:
+        routing, now = self._routing, time.monotonic()
+        if self.calls.unsent and not routing.holds_calls(now):
+            return True
+        return routing.key != INBOX and routing.needs_ping(now)
+
+    def _next_message(self) -> tuple[str, str, bytes]:
+        """Its routing key, correlation id and body."""
+        if self._routing.needs_ping(now := time.monotonic()):
+            self._routing.note_ping(batch := next(self._pings), now)
+            return INBOX, batch, _wire.call("ping")
+        self._routing.note_sent()
+        return self._routing.key, *self.calls.next_batch()
+
+    def _on_return(self, routing_key: str) -> None:
+        if self._routing.on_gone(routing_key):
+            self.calls.resend()
 
     async def _tick(self) -> NoReturn:
         while True:
@@ -210,6 +237,8 @@ class Caller:
                 if call.deadline < now:
                     call.fail(self._timeout_error())
             self.calls.resend(sent_before=now - RESEND_SECONDS)
+            self._routing.unanswered_since = self.calls.unanswered_since()
+            self._condition.notify()
             self._warn_if_unanswered(now)
 
     def _warn_if_unanswered(self, now: float) -> None:
@@ -237,16 +266,22 @@ class Caller:
             body = _wire.decode(delivery.body)
             if delivery.correlation_id:
                 self._warn_at = None
+                if self._routing.on_answer(delivery.correlation_id, body):
+                    self.calls.resend()
                 self.calls.receive(delivery.correlation_id, body)
+                self._condition.notify()
                 return
             match body:
                 case {"event": "revoked", "token": int(token), "reason": str(reason)}:
                     self._revoke(token, reason)
+                case {"event": "recalled", "token": int(token)}:
+                    self._revoke(token, RECALLED)
 
     def _revoke(self, token: int, reason: str) -> None:
         if watcher := self._watchers.get(token):
             watcher(reason)
             return
-        self._revoked[token] = reason
+        if reason != RECALLED or token not in self._revoked:
+            self._revoked[token] = reason
         if len(self._revoked) > _MOST_EARLY_REVOCATIONS:
             del self._revoked[next(iter(self._revoked))]

@@ -33,6 +33,7 @@ class Call:
     id: str = field(init=False, default="")
     batch: str = field(init=False, default="")
     sent_at: float = field(init=False, default=math.inf)
+    is_waiting: bool = field(init=False, default=False)
 
     def fail(self, error: Error) -> None:
         if not self.answer.done():
@@ -94,9 +95,15 @@ class Calls:
         return batch, _wire.array(texts)
 
     def resend(self, sent_before: float = math.inf) -> None:
-        for call in self.pending.values():
-            if call.sent_at < sent_before:
+        """They go ahead of the calls that have never been sent."""
+        if due := [call for call in self.pending.values() if call.sent_at < sent_before]:
+            later, self.unsent = self.unsent, {}
+            for call in [*due, *later.values()]:
                 self._queue(call)
+
+    def unanswered_since(self) -> float:
+        sent = (call.sent_at for call in self.pending.values() if not call.is_waiting)
+        return min(sent, default=math.inf)
 
     def change_caller(self, cause: Error) -> None:
         for call in self.pending.values():
@@ -122,7 +129,7 @@ class Calls:
         if call.answer.done():
             return
         if answer["status"] == "waiting":
-            call.deadline, call.wait = call.deadline + call.wait, 0
+            call.deadline, call.wait, call.is_waiting = call.deadline + call.wait, 0, True
         elif answer["status"] == "error":
             call.fail(Refused(answer["code"], answer["message"]))
         else:
@@ -131,7 +138,7 @@ class Calls:
             call.answer.set_result(answer)
 
     def _queue(self, call: Call) -> None:
-        call.sent_at = math.inf
+        call.sent_at, call.is_waiting = math.inf, False
         self.unsent[call.id] = call
         self._on_unsent()
 

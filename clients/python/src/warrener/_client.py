@@ -11,6 +11,7 @@ from typing import Any, Self, TypeVar
 
 from . import _answers, _environment, _job, _refusals, _tracing, _wire
 from ._answers import Answer, Fields, Flow, Leader, Page, State
+from ._bulk import Part
 from ._caller import Caller
 from ._calls import Call
 from ._claim import Claim
@@ -107,22 +108,18 @@ class Client:
         With `skip_over_budget`, a job that is over its lane's budget is no error, and is left out
         of the answers. A crawler wants that for a page's links, or the page itself would fail.
         """
-        seconds = _wait(wait)
-        texts = [_wire.call("submit", job=_traced(job), wait=seconds) for job in jobs]
+        listed, parts = list(jobs), []
+        for first in range(0, len(listed), _wire.BATCH_CALLS):
+            some = listed[first : first + _wire.BATCH_CALLS]
+            texts = [_traced(job) for job in some]
+            parts.append(Part([job.url for job in some], texts, _wait(wait)))
+
+        def is_skipped(result: Fields | Refused) -> bool:
+            return skip_over_budget and isinstance(result, Refused) and result.code == "over_budget"
 
         async def submit_all() -> list[Answer]:
-            results: list[Fields | Refused] = []
-            for first in range(0, len(texts), _wire.BATCH_CALLS):
-                self._caller.calls.check_room()
-                chunk, deadline = texts[first : first + _wire.BATCH_CALLS], self._caller.deadline()
-                sent = [self._caller.send(Call(text, deadline, seconds)) for text in chunk]
-                for result in await asyncio.gather(*sent, return_exceptions=True):
-                    if isinstance(result, BaseException) and not isinstance(result, Refused):
-                        raise result
-                    is_over_budget = isinstance(result, Refused) and result.code == "over_budget"
-                    if not (skip_over_budget and is_over_budget):
-                        results.append(result)
-            return _refusals.submissions(results)
+            results = [result for part in parts for result in await part.submit(self._caller)]
+            return _refusals.submissions([result for result in results if not is_skipped(result)])
 
         return self._thread.start(submit_all())
 

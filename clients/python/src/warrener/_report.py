@@ -18,7 +18,9 @@ async def report(
 ) -> Fields:
     """Keeps trying through reconnects and elections, until `deadline` or the client's close."""
     try:
-        answer = await _send(caller, _job_to_report(job, text, outcome), run, outcome, deadline)
+        answer = await _send(
+            caller, _job_to_report(job, text, run, outcome), run, outcome, deadline
+        )
     except Refused as refusal:
         # Without a report that is accepted, the job would stay running for good.
         answer = await _send(caller, text, run, Outcome.fail(refusal), deadline)
@@ -28,14 +30,18 @@ async def report(
     return answer
 
 
-async def _send(caller: Caller, job: Json, run: Run, outcome: Outcome, deadline: float) -> Fields:
-    text = _wire.call(outcome._op, job=job, token=run.token, **outcome._fields)
+async def _send(
+    caller: Caller, job: Json | None, run: Run, outcome: Outcome, deadline: float
+) -> Fields:
+    key = None if job else run.key
+    text = _wire.call(outcome._op, job=job, key=key, token=run.token, **outcome._fields)
     return await asyncio.shield(caller.send(Call(text, deadline)))
 
 
-def _job_to_report(job: Fields, text: Json, outcome: Outcome) -> Json:
+def _job_to_report(job: Fields, text: Json, run: Run, outcome: Outcome) -> Json | None:
+    """None if its key will do. Once the claim has gone, the coordinator may know no more of it."""
     if outcome._fresh_for is None:
-        return text
+        return text if run._is_revoked else None
     # Only what `done` reads of a job, since encoding the rest again could change it.
     names = {name: job.get(name) for name in ("url", "worker", "processor", "exact", "ticket")}
     return _wire.extend(b'{"fresh_for":%s}' % outcome._fresh_for, **names)

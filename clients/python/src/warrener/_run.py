@@ -62,7 +62,7 @@ class Run:
         """The number of this attempt: one more than the failures so far."""
         self.crashes: int = start.get("crashes", 0)
         """How many workers have died while they ran it."""
-        self._revoked, self._is_stopped = _Revoked(), False
+        self._revoked, self._is_revoked, self._is_stopped = _Revoked(), False, False
         self.revoked: threading.Event = self._revoked
         """Set when the claim is taken away or the worker halts. What the handler returns is then
         ignored. An async handler is also cancelled; a blocking one should check this.
@@ -81,7 +81,7 @@ class Run:
         return _answers.unless_dropped(self._previous, self.previous_dropped)
 
     def _revoke(self, *, stop: bool) -> None:
-        self._is_stopped |= stop
+        self._is_revoked, self._is_stopped = True, self._is_stopped or stop
         self._revoked.set()
 
     @property

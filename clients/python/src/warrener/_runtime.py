@@ -13,6 +13,7 @@ from collections.abc import Callable
 from . import _job, _wire
 from ._amqp import Channel, Connection, Delivery, Lost
 from ._answers import Fields
+from ._caller import RECALLED
 from ._calls import Call
 from ._client import Client
 from ._condition import Condition
@@ -22,6 +23,7 @@ from ._log import log
 from ._refusals import Refused
 from ._report import report
 from ._run import Outcome, Run
+from ._slots import Slot, Slots
 from ._wire import Json
 
 # A long job is acked while it runs, to stay within the broker's ack timeout. If the worker then
@@ -29,10 +31,14 @@ from ._wire import Json
 _EARLY_ACK_SECONDS = 30
 # A delivery that has waited this long for a free slot is requeued for another worker.
 _SLOT_WAIT_SECONDS = 1
+# So is a job that was claimed early, and has waited this long.
+_BEGIN_SECONDS = 0.2
 _RETRY_SECONDS = 1
+_POLL_SECONDS = 0.1
 _HELLO_SECONDS = 10
 _GRACE_SECONDS = 3
 _CRASHES_TO_RUN_ALONE = 2
+_OLD_COORDINATOR = "the coordinator is older than this worker; upgrade the coordinators first"
 
 BeforeStart = Callable[[Fields], contextlib.AbstractAsyncContextManager[object]]
 """Entered before a job is claimed, and left once it is reported. The run carries its value.
@@ -51,11 +57,12 @@ class Runtime:
         own_queue: str | None,
         concurrency: int,
         handler: Handler,
-        before_start: BeforeStart,
+        before_start: BeforeStart | None,
     ) -> None:
         self._client, self._caller, self._handler = client, client._caller, handler
         self._worker, self._concurrency = worker, concurrency
-        self._before_start = before_start
+        self._before_start = before_start or (lambda _: contextlib.nullcontext())
+        self._slots = Slots(concurrency, may_claim_early=before_start is None)
         self._is_open = True
         self._halted = client._thread.loop.create_future()
         self._condition = Condition()
@@ -68,7 +75,7 @@ class Runtime:
         # A job that several workers died on runs alone, so that its next crash hits no other.
         self._running_alone: asyncio.Task[None] | None = None
         self._channel: Channel | None = None
-        self._fatal_error: Refused | None = None
+        self._fatal_error: Error | None = None
 
     def close(self) -> None:
         self._is_open = False
@@ -107,7 +114,12 @@ class Runtime:
             raise self._fatal_error
 
     def _has_room(self) -> bool:
-        return self._is_open and not self._running_alone and len(self._jobs) < self._concurrency
+        is_free = self._is_open and not self._running_alone
+        return is_free and len(self._jobs) < self._most_jobs()
+
+    def _most_jobs(self) -> int:
+        """Beside those in slots and those claimed early, as many again may be reporting."""
+        return self._concurrency + 2 * self._slots.ahead()
 
     async def _keep_consuming(self) -> None:
         while self._is_open:
@@ -131,8 +143,12 @@ class Runtime:
             "hello", worker=self._worker, process=process, concurrency=self._concurrency
         )
         while True:
-            with contextlib.suppress(Error):
+            try:
                 await self._caller.send(Call(hello, self._caller.deadline()))
+            except Error as error:
+                if str(error).startswith("unknown op"):
+                    self._fatal_error = Error(_OLD_COORDINATOR)
+                    self.close()
             await asyncio.sleep(_HELLO_SECONDS)
 
     async def _find_queue(self, connection: Connection) -> str:
@@ -153,20 +169,24 @@ class Runtime:
         def is_over() -> bool:
             return not self._is_open or channel.cause is not None
 
+        def is_stuck() -> bool:
+            oldest = self._waiting[0].arrived if self._waiting else math.inf
+            return time.monotonic() - oldest > _SLOT_WAIT_SECONDS
+
         while not is_over():
             tag = f"{self._worker} ({self._concurrency} at once) #{next(self._consumers)}"
-            await channel.consume(self._queue, tag, self._receive, self._concurrency)
-            while not is_over():
-                await self._condition.until(lambda: self._waiting or is_over())
-                if not await self._condition.until(
-                    lambda: not self._waiting or is_over(), _SLOT_WAIT_SECONDS
-                ):
-                    break
+            # A consumer's prefetch is fixed, so asking for more takes another.
+            prefetch = self._most_jobs()
+            await channel.consume(self._queue, tag, self._receive, prefetch)
+            while not (is_over() or is_stuck() or self._most_jobs() > prefetch):
+                await self._condition.until(is_over, _POLL_SECONDS)
             if not channel.cause:
                 await channel.cancel(tag)
-            while self._waiting:
-                await self._waiting.popleft().reject(requeue=True)
-            await self._condition.until(lambda: self._has_room() or is_over())
+            if is_over() or is_stuck():
+                self._slots.note_stuck()
+                while self._waiting:
+                    await self._waiting.popleft().reject(requeue=True)
+                await self._condition.until(lambda: self._has_room() or is_over())
         if channel.cause:
             raise channel.cause
 
@@ -176,23 +196,24 @@ class Runtime:
 
     def _dispatch(self) -> None:
         while self._waiting and self._has_room():
-            task = asyncio.create_task(self._handle(self._waiting.popleft()))
+            is_early = len(self._jobs) >= self._concurrency
+            task = asyncio.create_task(self._handle(self._waiting.popleft(), is_early))
             self._jobs.add(task)
-            task.add_done_callback(self._free_slot)
+            task.add_done_callback(self._end_job)
         self._condition.notify()
 
-    def _free_slot(self, task: asyncio.Task[None]) -> None:
+    def _end_job(self, task: asyncio.Task[None]) -> None:
         self._jobs.remove(task)
         if self._running_alone is task:
             self._running_alone = None
         self._dispatch()
 
-    async def _handle(self, delivery: Delivery) -> None:
+    async def _handle(self, delivery: Delivery, is_early: bool) -> None:
         try:
             job, text = _job.parse(delivery.body, self._queue)
             async with self._before_start(job) as prepared:
                 with contextlib.ExitStack() as claims:
-                    await self._start_and_run(delivery, job, text, prepared, claims)
+                    await self._start_and_run(delivery, job, text, prepared, is_early, claims)
         except (ValueError, Refused) as error:
             if isinstance(error, Refused) and error.code not in ("bad_request", "too_large"):
                 # The job is sound. It can run once the cause, such as `--allow-queue`, is mended.
@@ -206,7 +227,7 @@ class Runtime:
             # The connection or the worker has ended. Whoever gets the job next asks again.
             await delivery.reject(requeue=True)
         else:
-            await delivery.ack()
+            delivery.ack()
 
     async def _start_and_run(
         self,
@@ -214,24 +235,42 @@ class Runtime:
         job: Fields,
         text: Json,
         prepared: object,
+        is_early: bool,
         claims: contextlib.ExitStack,
     ) -> None:
-        start = await self._start(text, claims)
+        slot, asked_at, start = Slot(self._slots), time.monotonic(), None
+        claims.callback(slot.free)
+        if is_early and not job.get("run_for"):
+            start = await self._start(text, claims, early=True)
+        if not start or start["status"] == "later":
+            if start:
+                self._slots.rest()
+            if not await slot.take(_SLOT_WAIT_SECONDS) or not self._is_open:
+                self._slots.note_stuck()
+                raise Lost("no slot has come free")
+            start = await self._start(text, claims)
         if job.get("run_for") and self._must_wait_to_run_alone(start):
             await self._wait_without_claim(text, start["token"], delivery)
             start = await self._start(text, claims)
         if start["status"] == "run":
             run = Run(self._client, job, start, prepared)
-            outcome = await self._run_job(run, delivery, _wire.seconds(job.get("run_for")))
+            run_for = _wire.seconds(job["run_for"]) if job.get("run_for") else None
+            outcome = await self._run_job(run, delivery, run_for, slot, asked_at)
+            # The coordinator's recall would come a round trip later.
+            if outcome._op == "throttled":
+                self._slots.note_pause()
+            slot.free()
             await report(self._caller, job, text, run, outcome)
         elif start["status"] not in ("skip", "held"):
             raise ValueError(f"`start` was answered `{start['status']}`; update this client")
 
-    async def _start(self, job: Json, claims: contextlib.ExitStack) -> Fields:
+    async def _start(
+        self, job: Json, claims: contextlib.ExitStack, early: bool | None = None
+    ) -> Fields:
         """A claim that has not been reported is released when `claims` closes."""
         while True:
             # If the connection ends, the broker requeues the delivery for someone else to start.
-            call = Call(_wire.call("start", job=job), resend_on_reconnect=False)
+            call = Call(_wire.call("start", job=job, early=early), resend_on_reconnect=False)
             answer = self._caller.send(call)
             claims.callback(self._caller.calls.abandon, call)
             self._starts.add(call)
@@ -255,12 +294,19 @@ class Runtime:
         self._running_alone = asyncio.current_task()
         await asyncio.shield(self._caller.send(Call(_wire.call("release", job=job, token=token))))
         self._caller.calls.forget_claim(token)
-        await delivery.ack()
+        delivery.ack()
         await self._condition.until(lambda: len(self._jobs) == 1 or not self._is_open)
 
-    async def _run_job(self, run: Run, delivery: Delivery, run_for: float | None) -> Outcome:
+    async def _run_job(
+        self, run: Run, delivery: Delivery, run_for: float | None, slot: Slot, asked_at: float
+    ) -> Outcome:
+        is_early = not slot.is_taken
+
         def revoke(reason: str | None) -> None:
-            if reason is None:
+            if reason == RECALLED:
+                if not slot.is_taken:
+                    run._revoke(stop=True)
+            elif reason is None:
                 run._revoke(stop=False)
                 # It shows that this process lives, so the run counts as no crash.
                 self._caller.calls.release(run.key, run.token)
@@ -271,17 +317,26 @@ class Runtime:
 
         self._runs.add(run)
         self._caller.watch(run.token, revoke)
-        early_ack = asyncio.create_task(_ack_early(delivery))
-        # The coordinator's revocation does not reach a caller that has reconnected.
-        overdue = math.inf if run_for is None else run_for + _GRACE_SECONDS
-        timer = asyncio.get_running_loop().call_later(overdue, revoke, "run_for")
+        loop = asyncio.get_running_loop()
+        timers = [loop.call_later(_EARLY_ACK_SECONDS, delivery.ack)]
+        if run_for is not None:
+            # The coordinator's revocation does not reach a caller that has reconnected.
+            timers.append(loop.call_later(run_for + _GRACE_SECONDS, revoke, "run_for"))
         try:
+            if is_early and not (
+                await slot.take(_BEGIN_SECONDS) and self._slots.paused_at < asked_at
+            ):
+                self._slots.rest()
+                return Outcome.released()
             if not await self._wait_until_alone(run):
                 return Outcome.released()
-            return await self._outcome(self._handler.begin(run))
+            began = time.monotonic()
+            outcome = await self._outcome(self._handler.begin(run))
+            self._slots.note_run(time.monotonic() - began)
+            return outcome
         finally:
-            timer.cancel()
-            early_ack.cancel()
+            for timer in timers:
+                timer.cancel()
             self._caller.unwatch(run.token)
             self._runs.remove(run)
 
@@ -303,8 +358,3 @@ class Runtime:
         if not ended.done():
             await asyncio.wait([ended], timeout=_GRACE_SECONDS)
         return ended.result() if ended.done() else Outcome.released()
-
-
-async def _ack_early(delivery: Delivery) -> None:
-    await asyncio.sleep(_EARLY_ACK_SECONDS)
-    await asyncio.shield(delivery.ack())

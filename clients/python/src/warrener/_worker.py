@@ -44,7 +44,7 @@ class Worker:
         self._queue, self._close_for, self._signals = queue, close_for, signals
         self._runtime: Runtime | None = None
         self._is_closed = False
-        self._before_start: BeforeStart = lambda _: contextlib.nullcontext()
+        self._before_start: BeforeStart | None = None
 
     async def run(self, handler: Callable[[Run], object]) -> None:
         """Calls `handler`, async or blocking, for each job, until the worker is closed or halted.

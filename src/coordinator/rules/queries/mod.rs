@@ -40,6 +40,7 @@ pub(super) fn overview(
         queues: scheduler.longest_queues(),
         stored_bytes: cx.store.bytes(),
         max_stored_bytes: cx.settings.max_stored_bytes,
+        remembered: works.remembered(),
         callers: callers.count() as u64,
         waiters: cx.store.waiters.len() as u64,
         lanes: scheduler.lane_count(cx) as u64,

@@ -115,3 +115,13 @@ fn a_pattern_is_refused_for_what_is_wrong_with_it() {
         Script::new().call("ok", call);
     }
 }
+
+#[test]
+fn works_that_are_absent_and_still_stored_are_counted() {
+    let mut script = Script::new();
+    script.submit(json!({"url": "a", "fresh_for": 0}));
+    script.work_off();
+    assert_eq!(script.rules.overview().remembered, 1);
+    script.wait("2h");
+    assert_eq!(script.rules.overview().remembered, 0);
+}

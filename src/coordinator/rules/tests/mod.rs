@@ -12,6 +12,7 @@ mod looking;
 mod properties;
 mod room;
 mod schedules;
+mod speed;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 

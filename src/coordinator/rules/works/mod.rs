@@ -145,6 +145,11 @@ impl Works {
         states
     }
 
+    /// How many works are absent, and still have a row.
+    pub fn remembered(&self) -> u64 {
+        self.index.counts().get(&State::Absent).copied().unwrap_or(0)
+    }
+
     /// Oldest first.
     pub fn dead_after(
         &self,

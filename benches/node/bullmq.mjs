@@ -1,8 +1,8 @@
 // One of `warrener bench`'s scenarios on BullMQ, with deduplication on. It prints works a second.
-// node run.mjs PORT SCENARIO COUNT
+// node bullmq.mjs COUNT PORT SCENARIO
 import { Queue, Worker } from "bullmq";
 
-const [port, scenario, count] = [Number(process.argv[2]), process.argv[3], Number(process.argv[4])];
+const [count, port, scenario] = [Number(process.argv[2]), Number(process.argv[3]), process.argv[4]];
 const connection = { host: "127.0.0.1", port };
 const queue = new Queue("bench", { connection });
 
@@ -28,7 +28,6 @@ async function drive(batch, atOnce, call) {
 const addBulk = () => drive(1000, 3, (jobs) => queue.addBulk(jobs));
 const scenarios = {
   submit: addBulk,
-  queued: addBulk,
   calls: () => drive(1, 64, ([{ name, data, opts }]) => queue.add(name, data, opts)),
   jobs: () => {
     const worker = new Worker("bench", async () => {}, { connection, concurrency: 100 });

@@ -1,0 +1,220 @@
+// The client: one method per call.
+
+import { Caller } from "./caller.js";
+import { BATCH_CALLS } from "./calls.js";
+import { guardDropped, hasCode, WarrenerError } from "./errors.js";
+import { encode } from "./json.js";
+import { type Answer, type Duration, type Job, type Limits, seconds } from "./protocol.js";
+import { type ConnectOptions, readSettings } from "./settings.js";
+
+const MOST_PENDING = 100_000;
+const DEFAULT_WAIT_SECONDS = 60;
+const OUTAGES = ["unreachable", "no_coordinator", "denied", "closed"];
+
+type LaneOrKind = { lane: string } | { worker: string };
+
+interface Wait {
+  /** How long the call may wait at the coordinator. Default: 60 s. */
+  wait?: Duration;
+}
+
+/**
+ * A connection to a namespace's coordinator. Concurrent calls travel in one message, unanswered
+ * ones are sent again, and a lost connection is replaced.
+ */
+export class Client {
+  /** @internal */
+  readonly caller: Caller;
+
+  private constructor(caller: Caller) {
+    this.caller = caller;
+  }
+
+  /**
+   * Connects to a broker, or to one of several nodes with commas between their URLs.
+   * The default is `WARRENER_AMQP_URL`, else guest on localhost.
+   */
+  static async connect(url?: string, options: ConnectOptions = {}): Promise<Client> {
+    return new Client(await Caller.open(readSettings(url, options)));
+  }
+
+  /** Disconnects, so that the process can exit. Calls then fail with `closed`. */
+  close(): Promise<void> {
+    return this.caller.close();
+  }
+
+  /** `accepted` or `duplicate`. Fails with `busy` if a `request` for the work outlasts `wait`. */
+  async submit(job: Job, options: Wait = {}): Promise<Answer> {
+    const answer = await this.#call("submit", { ...options, job });
+    if (answer.status !== "timeout") return answer;
+    throw new WarrenerError("busy", "another caller is still enqueueing this work; submit again");
+  }
+
+  /**
+   * Submits any number of jobs, and gives their answers in order. One that is refused does not
+   * stop the others: the first such error is thrown at the end, with all the `answers`. With
+   * `skip_over_budget`, a job that is over its lane's budget is left out, and is no error.
+   */
+  async submitAll(
+    jobs: Iterable<Job>,
+    { skip_over_budget, ...options }: Wait & { skip_over_budget?: boolean } = {},
+  ): Promise<Answer[]> {
+    const submit = (job: Job) =>
+      this.submit(job, options).catch((error: unknown) => {
+        if (error instanceof WarrenerError && !OUTAGES.includes(error.code)) return error;
+        throw error;
+      });
+    const all = [...jobs];
+    const answers: (Answer | WarrenerError)[] = [];
+    for (let first = 0; first < all.length; first += BATCH_CALLS) {
+      const chunk = await Promise.all(all.slice(first, first + BATCH_CALLS).map(submit));
+      answers.push(...chunk.filter((each) => !(skip_over_budget && hasCode(each, "over_budget"))));
+    }
+    const refusal = answers.find((answer) => answer instanceof WarrenerError);
+    if (!refusal) return answers as Answer[];
+    throw Object.assign(new WarrenerError(refusal.code, refusal.message), { answers });
+  }
+
+  /** `done` with `result`, `dead` with `error`, `absent`, or `timeout` after `wait`. */
+  result(job: Job, options: Wait = {}): Promise<Answer> {
+    return this.#call("result", { ...options, job });
+  }
+
+  /** The work's `state`, and why it is in it. */
+  inspect(job: Job): Promise<Answer> {
+    return this.#call("inspect", { job });
+  }
+
+  /** Makes an unfinished work absent, and revokes its runner. Gives the `state` that it had. */
+  cancel(job: Job): Promise<Answer> {
+    return this.#call("cancel", { job });
+  }
+
+  /** Makes a work absent, finished or not, so that it can be submitted again. */
+  forget(job: Job): Promise<Answer> {
+    return this.#call("forget", { job });
+  }
+
+  /** Accepts a dead job again, with new counters. */
+  replay(job: Job): Promise<Answer> {
+    return this.#call("replay", { job });
+  }
+
+  /**
+   * Asks for the right to publish a job yourself: `granted` with a `token`, `duplicate` or
+   * `timeout`. After `granted`, say `queued` or `release`.
+   */
+  request(job: Job, options: Wait = {}): Promise<Answer> {
+    return this.#call("request", { ...options, job });
+  }
+
+  /** Says that the broker has confirmed a job that you published. */
+  queued(job: Job, token: number): Promise<Answer> {
+    return this.#call("queued", { job, token }).finally(() => this.caller.calls.claims.end(token));
+  }
+
+  /** Passes a granted request to the next in line. */
+  release(job: Job, token: number): Promise<Answer> {
+    this.caller.calls.claims.end(token);
+    return this.#call("release", { job, token });
+  }
+
+  /** Says that a job from a queue of your own is done: `ok`, or `stale` for an old token. */
+  done(job: Job, options: { token?: number; result?: unknown } = {}): Promise<Answer> {
+    return this.#call("done", { ...options, job });
+  }
+
+  /** Sets a lane's limits. The lane `*` holds each lane's defaults. */
+  limit(lane: string, limits: Limits): Promise<Answer> {
+    return this.#call("limit", { ...limits, lane });
+  }
+
+  /** Starts no job of a lane or a kind `for` so long, or until `resume`. Lane `*` is every job. */
+  pause(what: LaneOrKind & { for?: Duration }): Promise<Answer> {
+    return this.#call("pause", what);
+  }
+
+  /** Ends a pause, even one that a 429 began. */
+  resume(what: LaneOrKind): Promise<Answer> {
+    return this.#call("resume", what);
+  }
+
+  /** Cancels each unfinished job of a lane, and gives their `count`. */
+  cancelLane(lane: string): Promise<Answer> {
+    return this.#call("cancel_lane", { lane });
+  }
+
+  /** Runs up to 10,000 jobs in turn, and then `then`. `accepted`, or `duplicate` by its id. */
+  chain(id: string, jobs: Job[], options: { then?: Job } = {}): Promise<Answer> {
+    return this.#call("chain", { ...options, id, jobs });
+  }
+
+  /**
+   * Runs up to 10,000 jobs at once, and `then` when all have ended. While it is `open`, later calls
+   * add members. `auto_close` leaves it open until it has members and all have ended.
+   */
+  group(
+    id: string,
+    jobs: Job[],
+    options: { then?: Job; open?: boolean; auto_close?: boolean } = {},
+  ): Promise<Answer> {
+    return this.#call("group", { open: options.auto_close, ...options, id, jobs });
+  }
+
+  /** A chain's or a group's `state` and `counts`. */
+  flow(id: string): Promise<Answer> {
+    return this.#call("flow", { id });
+  }
+
+  /** A page of a flow's members, as `items`. Its `cursor` is the `after` of the next page. */
+  members(id: string, options: { after?: string; count?: number } = {}): Promise<Answer> {
+    return this.#call("members", { ...options, id });
+  }
+
+  /** Ends a flow without its callback, and cancels the jobs that only it wants. */
+  cancelFlow(id: string): Promise<Answer> {
+    return this.#call("cancel_flow", { id });
+  }
+
+  /** Frees the id of a flow that has ended. */
+  forgetFlow(id: string): Promise<Answer> {
+    return this.#call("forget_flow", { id });
+  }
+
+  /** Submits the job at each tick, and gives the `next`. The same name replaces it. */
+  schedule(
+    name: string,
+    job: Job,
+    when: { cron: string; zone?: string } | { every: Duration },
+  ): Promise<Answer> {
+    return this.#call("schedule", { ...when, name, job });
+  }
+
+  /** Removes a schedule. */
+  unschedule(name: string): Promise<Answer> {
+    return this.#call("unschedule", { name });
+  }
+
+  /** The `version` and `epoch` of the coordinator that leads. */
+  ping(): Promise<Answer> {
+    return this.#call("ping", {});
+  }
+
+  /** `states`: how many works are in each. */
+  stats(): Promise<Answer> {
+    return this.#call("stats", {});
+  }
+
+  async #call(op: string, fields: Wait & Record<string, unknown>): Promise<Answer> {
+    if (this.caller.calls.size >= MOST_PENDING) {
+      throw new WarrenerError("busy", "100,000 calls await an answer; await some, or submitAll");
+    }
+    const wait = seconds(fields.wait) || DEFAULT_WAIT_SECONDS;
+    const options = { timeout: this.caller.timeout, wait, alone: op === "members" };
+    const answer = await this.caller.send(encode({ ...fields, op }), options).answer;
+    for (const holder of [answer, ...(answer.items ?? [])]) {
+      if (holder.result_dropped) guardDropped(holder, "result");
+    }
+    return answer;
+  }
+}

@@ -1,0 +1,49 @@
+// JSON in which an integer that is too large for a `number` is a `bigint`.
+
+import { randomUUID } from "node:crypto";
+
+// JSON.parse and JSON.stringify see such an integer as a string that begins with this.
+const MARK = randomUUID();
+const MARKED = new RegExp(`"${MARK}(-?\\d+)"`, "g");
+const STRING = /"[^"\\]*(?:\\.[^"\\]*)*"/g;
+const STRING_OR_NUMBER = new RegExp(`${STRING.source}|-?\\d[\\d.eE+-]*`, "g");
+const MAY_BE_UNSAFE = /(?<![\w."])(?:9\d{15}|\d{17})/;
+
+export function encode(value: unknown): string {
+  const text: string | undefined = JSON.stringify(value, (_, item) => {
+    if (typeof item === "number" && !Number.isFinite(item)) {
+      throw new TypeError(`${item} cannot be written as JSON`);
+    }
+    return typeof item === "bigint" ? MARK + item : item;
+  });
+  if (text === undefined) throw new TypeError(`a ${typeof value} cannot be written as JSON`);
+  return text.replace(MARKED, "$1");
+}
+
+export function decode(text: string): unknown {
+  // This comes first because the patterns are quick only on valid JSON.
+  const value = JSON.parse(text);
+  if (!MAY_BE_UNSAFE.test(text)) return value;
+  const marked = text.replace(STRING_OR_NUMBER, (token) =>
+    /^-?\d+$/.test(token) && !Number.isSafeInteger(Number(token)) ? `"${MARK}${token}"` : token,
+  );
+  return JSON.parse(marked, (_, item) =>
+    typeof item === "string" && item.startsWith(MARK) ? BigInt(item.slice(MARK.length)) : item,
+  );
+}
+
+/** Adds a field to the text of an object that is not empty, and changes nothing else in it. */
+export function extend(object: string, name: string, json: string): string {
+  return `${object.trimEnd().slice(0, -1)},"${name}":${json}}`;
+}
+
+export function exceeds(text: string, bytes: number, depth: number): boolean {
+  if (Buffer.byteLength(text) > bytes) return true;
+  if ((text.match(/[[{]/g)?.length ?? 0) <= depth) return false;
+  let level = 0;
+  for (const [bracket] of text.replace(STRING, "").matchAll(/[[\]{}]/g)) {
+    level += "[{".includes(bracket) ? 1 : -1;
+    if (level > depth) return true;
+  }
+  return false;
+}

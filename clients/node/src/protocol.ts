@@ -1,0 +1,136 @@
+// Jobs and answers. Their fields have the names that they have on the wire.
+
+/** Seconds, or text such as "15m". */
+export type Duration = number | string;
+
+/** Two jobs are the same work when their `worker`, `processor` and `url` agree. */
+export interface Job<Payload = unknown> {
+  /** Any text that names the thing: a URL, or `invoice:42`. */
+  url: string;
+  /** The kind of job: 1 to 100 of `A-Z a-z 0-9 _ . -`. Default: `default`. */
+  worker?: string;
+  /** What is done to it, where one kind does several things. */
+  processor?: string;
+  /** Key on the URL as written. By default, spellings of one http(s) URL are one work. */
+  exact?: boolean;
+  /** Up to 256 KiB of JSON. It is not part of the key: a duplicate's payload is dropped. */
+  payload?: Payload;
+  /** How long after `done` the work is refused. Default: the coordinator's, 24 hours. */
+  fresh_for?: Duration;
+  /** What it shares limits and pauses with. Default: an http(s) URL's host. */
+  lane?: string;
+  /** Hold it for this long after it is submitted. */
+  delay?: Duration;
+  /** Hold it until then. */
+  at?: Date | string;
+  /** Failures before it is dead. Crashes and throttles do not count. Default: 10. */
+  attempts?: number;
+  /** The first retry's delay, which doubles up to `max_backoff`. Default: 1 s. */
+  backoff?: Duration;
+  /** The longest delay between retries. Default: 1 hour. */
+  max_backoff?: Duration;
+  /** The longest run. Default: no limit, so a handler that hangs keeps its job. */
+  run_for?: Duration;
+  /** From its first start, how long it may be put back before it is dead. Default: 24 hours. */
+  retry_for?: Duration;
+  /** From -9 to 9. Within a lane, the highest goes first. */
+  priority?: number;
+  /** How much of its lane's `rate` a start spends. Default: 1. */
+  cost?: number;
+  /** If the work is waiting to start, take the older job's place. A `delay` counts afresh. */
+  replace?: boolean;
+  /** With `replace`, the longest that new delays can hold the work, from the first job. */
+  max_delay?: Duration;
+  /** If the work is running, run it once more afterwards, with the newest such job. */
+  run_again?: boolean;
+  /** Where it is published, which the coordinator's `--allow-queue` must allow. */
+  queue?: string;
+  /** W3C trace context, which reaches every run. It is not part of the key. */
+  traceparent?: string;
+  tracestate?: string;
+  /** Published in place of the job's JSON. `body` is base64. */
+  raw?: { body: string; content_type?: string; headers?: Record<string, string> };
+}
+
+/** A lane's limits, which count all workers. `null` removes one, and leaving it out keeps it. */
+export interface Limits {
+  /** The most starts per second. */
+  rate?: number | null;
+  /** How much of `rate` may be spent at once after a rest. Default: 1. */
+  burst?: number | null;
+  /** The most jobs running at once. */
+  concurrency?: number | null;
+  /** From 1 (the default) to 100: its share of turns among busy lanes. */
+  weight?: number | null;
+  /** One job at a time, in order of acceptance. A job that fails keeps its place. */
+  ordered?: boolean | null;
+  /** The most new jobs in `budget_for`. Others are refused with `over_budget`. */
+  budget?: number | null;
+  /** Counted from the first of those jobs. Default: 24 hours. */
+  budget_for?: Duration | null;
+}
+
+export interface Counts {
+  total: number;
+  done: number;
+  dead: number;
+}
+
+export interface Member {
+  key: string;
+  url: string;
+  outcome?: "done" | "dead";
+  result?: unknown;
+  result_dropped?: boolean;
+  error?: string;
+}
+
+/** What the coordinator says. Each method names the fields that it gives. Times are RFC 3339. */
+export interface Answer {
+  status: string;
+  /** The work's SHA-256, in hex. */
+  key?: string;
+  /** Where the work or the flow stands. */
+  state?: string;
+  /** Throws when it is read, if `result_dropped` is true. */
+  result?: unknown;
+  result_dropped?: boolean;
+  /** The work's last error. */
+  error?: string;
+  token?: number;
+  attempt?: number;
+  crashes?: number;
+  lane?: string;
+  /** Why the work waits in the coordinator. */
+  reason?: string;
+  since?: string;
+  until?: string;
+  fresh_until?: string;
+  counts?: Counts;
+  states?: Record<string, number>;
+  items?: Member[];
+  cursor?: string;
+  [field: string]: unknown;
+}
+
+/** The answer that gives a claim. */
+export interface Grant extends Answer {
+  key: string;
+  token: number;
+}
+
+export function isGrant(answer: Answer): answer is Grant {
+  return answer.status === "run" || answer.status === "granted";
+}
+
+const UNITS = { ms: 0.001, milli: 0.001, s: 1, m: 60, h: 3_600, d: 86_400, w: 604_800 };
+const PART = /(\d+(?:\.\d+)?) *(ms|milli|[shdw]|m(?!icro))/g;
+
+/** Reads a number, "1h 30m" or "PT90M". Gives NaN for any other spelling, and below 0. */
+export function seconds(duration: unknown): number {
+  const text = String(duration).toLowerCase();
+  if (Number(text) >= 0) return Number(text);
+  const parts = text.length > 100 || /[:-]|,\d/.test(text) ? [] : [...text.matchAll(PART)];
+  const sizes = parts.map(([, count, unit]) => Number(count) * UNITS[unit as keyof typeof UNITS]);
+  return sizes.length ? sizes.reduce((sum, size) => sum + size) : Number.NaN;
+}

@@ -1,0 +1,76 @@
+// The client, on a real broker. Its worker is in the conformance suite too.
+
+import assert from "node:assert/strict";
+import { after, test } from "node:test";
+import { Client } from "../dist/index.js";
+import { eventually, namespace, relay, startBroker } from "./support.js";
+
+const broker = await startBroker();
+after(() => broker.stop());
+
+async function serving(t) {
+  const warren = namespace(t, broker);
+  return { ...warren, coordinator: warren.serve(), client: await warren.connect() };
+}
+
+const numbered = (count) => Array.from({ length: count }, (_, at) => ({ url: `job:${at}` }));
+
+test("a job runs once, and its 64-bit payload and result are kept", async (t) => {
+  const { client, work } = await serving(t);
+  const job = { url: "a", payload: { id: 2n ** 63n + 1n } };
+  assert.equal((await client.submit(job)).status, "accepted");
+  assert.equal((await client.submit(job)).status, "duplicate");
+  work(client, (run) => run.payload.id + 1n);
+  assert.equal((await client.result(job)).result, 2n ** 63n + 2n);
+});
+
+test("a refused job stops no other in a long list, and is named", async (t) => {
+  const { client } = await serving(t);
+  const error = await client.submitAll([{ url: "" }, ...numbered(2_500)]).catch((error) => error);
+  assert.equal(error.code, "bad_request");
+  assert.equal(error.answers.filter((answer) => answer.status === "accepted").length, 2_500);
+  assert.deepEqual(await client.submitAll([]), []);
+});
+
+test("flows, lanes and schedules", async (t) => {
+  const { client, work } = await serving(t);
+  await client.pause({ worker: "default" });
+  await client.limit("slow", { rate: 100 });
+  await client.chain("steps", numbered(2));
+  work(client, (run) => (run.previous ?? 0) + 1);
+  await client.resume({ worker: "default" });
+  await eventually(async () => (await client.flow("steps")).state === "finished");
+  const results = (await client.members("steps")).items.map((member) => member.result);
+  assert.deepEqual(results, [1, 2]);
+  assert.ok((await client.schedule("tick", { url: "tick" }, { every: "1h" })).next);
+  await assert.rejects(client.flow("none"), { code: "not_found" });
+});
+
+test("a request passes to the next in line when its holder closes", async (t) => {
+  const { client, connect } = await serving(t);
+  const holder = await connect();
+  assert.equal((await holder.request({ url: "a" })).status, "granted");
+  const next = client.request({ url: "a" });
+  await holder.close();
+  assert.equal((await client.queued({ url: "a" }, (await next).token)).status, "ok");
+  await assert.rejects(holder.ping(), { code: "closed" });
+});
+
+test("calls outlast a cut connection and a killed leader", async (t) => {
+  const { connect, coordinator, serve } = await serving(t);
+  const way = await relay(t, broker);
+  const client = await connect(way.url);
+  await client.ping();
+  coordinator.kill("SIGKILL");
+  const submitting = client.submitAll(numbered(100));
+  way.cut();
+  serve();
+  assert.equal((await submitting).length, 100);
+  assert.equal((await client.stats()).states.queued, 100);
+});
+
+test("each kind of outage is named", async (t) => {
+  const client = await namespace(t, broker).connect(broker.url, { timeout: 1 });
+  await assert.rejects(client.ping(), { code: "no_coordinator" });
+  await assert.rejects(Client.connect(broker.url.replace(":guest", ":wrong")), { code: "denied" });
+});

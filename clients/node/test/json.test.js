@@ -1,0 +1,55 @@
+// What needs no broker.
+
+import assert from "node:assert/strict";
+import { test } from "node:test";
+import { Calls } from "../dist/calls.js";
+import { Client, Outcome, runHandler } from "../dist/index.js";
+import { decode, encode } from "../dist/json.js";
+import { redact } from "../dist/log.js";
+
+test("integers past 2^53 come back as they were, and nothing else is a bigint", () => {
+  const value = { id: 2n ** 63n + 1n, low: -(2n ** 60n), text: "9007199254740993", n: 2 ** 53 - 1 };
+  assert.deepEqual(decode(encode([value, 1.5e300, 0.12345678901234568])), [
+    value,
+    1.5e300,
+    0.12345678901234568,
+  ]);
+  assert.throws(() => encode(Number.NaN), TypeError);
+});
+
+test("calls share a message, unless one must go alone or the message is full", () => {
+  const calls = new Calls(() => {});
+  const sizes = () => {
+    const batch = calls.nextBatch();
+    return batch ? [JSON.parse(batch.text).length ?? "alone", ...sizes()] : [];
+  };
+  for (let count = 0; count < 1_001; count++) calls.add('{"op":"ping"}');
+  calls.add('{"op":"members"}', { alone: true });
+  for (let count = 0; count < 5; count++) calls.add(encode({ op: "x".repeat(1_000_000) }));
+  assert.deepEqual(sizes(), [1_000, 1, "alone", 4, 1]);
+});
+
+test("a grant that no call waits for is released", () => {
+  const calls = new Calls(() => {});
+  calls.receive("1", [{ status: "run", key: "k", token: 7, call_id: "long gone" }]);
+  const [{ op, key, token }] = JSON.parse(calls.nextBatch().text);
+  assert.deepEqual([op, key, token], ["release", "k", 7]);
+});
+
+test("a log shows no path, query or password", () => {
+  const url = "https://me:secret@a.test/hook?key=secret";
+  assert.doesNotMatch(redact(`GET ${url} and /hook?key=secret failed`, url), /secret/);
+});
+
+test("a handler runs on a made-up job", async () => {
+  const add = (run) => run.payload.id + BigInt(run.attempt);
+  const job = { url: "a", payload: { id: 2n ** 60n } };
+  assert.deepEqual(await runHandler(add, job, { attempt: 2 }), Outcome.done(2n ** 60n + 2n));
+  const fail = () => Promise.reject(new Error("no"));
+  assert.deepEqual(await runHandler(fail, job), Outcome.fail("Error: no"));
+});
+
+test("a bad setting is named, and a password is not", async () => {
+  await assert.rejects(Client.connect(undefined, { namespce: "a" }), /no option `namespce`/);
+  await assert.rejects(Client.connect("amqp://a:secret/x@b"), (error) => !/secret/.test(error));
+});

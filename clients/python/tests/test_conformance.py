@@ -1,0 +1,160 @@
+"""The same scenarios against the Rust, Python and Node workers in tests/conformance."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support import eventually, exit_status, reaches
+from warrener import Job
+
+WORKERS = Path(__file__).parents[3] / "tests" / "conformance"
+COMMANDS = {
+    "rust": lambda: [Path(os.environ["WARRENER_BIN"]).parent / "examples" / "conformance"],
+    "python": lambda: [sys.executable, WORKERS / "worker.py"],
+    "node": lambda: ["node", WORKERS / "worker.mjs"],
+}
+
+
+class Fleet:
+    """Workers of one language, which share one file of output."""
+
+    def __init__(self, warren, command):
+        self._warren, self._command = warren, command
+        self._output, self._go = warren.folder / "output", warren.folder / "go"
+        self._output.touch()
+
+    def start(self, concurrency=1, **settings):
+        variables = [f"WARRENER_{name.upper()}={value}" for name, value in settings.items()]
+        command = "env", *variables, *self._command, str(concurrency)
+        return self._warren.spawn(*command, output=self._output)
+
+    def said(self, start=""):
+        return [line for line in self._output.read_text().splitlines() if line.startswith(start)]
+
+    async def says(self, line):
+        await eventually(lambda: line in self.said())
+
+    def waiting(self, url, **options):
+        return Job(url, processor="wait", payload=str(self._go), **options)
+
+    def let_finish(self):
+        self._go.touch()
+
+
+@pytest.fixture(params=COMMANDS)
+def fleet(request, warren):
+    return Fleet(warren, COMMANDS[request.param]())
+
+
+async def test_each_way_for_a_run_to_end(warren, client, fleet):
+    fleet.start(4)
+    echo = Job("echo", processor="echo", payload={"id": 2**63 + 1, "text": "é\n"})
+    flaky = Job("flaky", processor="flaky", backoff=0.05)
+    doomed, large = Job("doomed", processor="doomed"), Job("large", processor="large")
+    throttled = Job("throttled", processor="throttled", lane="host")
+    await client.submit_all([echo, flaky, doomed, large, throttled])
+    with warren.channel() as channel:
+        await eventually(fleet.said)
+        channel.basic_publish("", f"{warren.namespace}.work.default", b"\xff not a job")
+
+    assert (await client.result(echo)).result == echo.payload
+    assert (await client.result(flaky)).status == "done"
+    assert fleet.said("began flaky") == ["began flaky 1 0", "began flaky 2 0"]
+    assert (await client.result(doomed)).error == "never"
+    assert (await client.result(large)).result_dropped
+    await reaches(client, throttled, state="held", reason="paused", attempt=1)
+    await eventually(lambda: warren.ready("rejected") == 1)
+    where = "--amqp-url", warren.node.url, "--namespace", warren.namespace
+    kinds = subprocess.check_output([os.environ["WARRENER_BIN"], "workers", "--json", *where])
+    assert len(json.loads(kinds)["processes"]) == 1
+
+
+async def test_many_short_jobs_run_once_each_through_a_failover(warren, client, fleet):
+    fleet.start(8)
+    await client.submit_all(Job(str(number)) for number in range(2_000))
+    await eventually(lambda: len(fleet.said()) > 300)
+    warren.coordinator.end()
+    await warren.serve()
+
+    async def all_are_done():
+        return (await client.stats())["done"] == 2_000
+
+    await eventually(all_are_done)
+    assert sorted(fleet.said()) == sorted(f"began {number} 1 0" for number in range(2_000))
+
+
+async def test_a_cancel_and_a_run_for_reach_the_handler(client, fleet):
+    fleet.start(2)
+    cancelled, late = fleet.waiting("cancelled"), fleet.waiting("late", run_for=1, attempts=1)
+    await client.submit_all([cancelled, late])
+    await fleet.says("began cancelled 1 0")
+    await client.cancel(cancelled)
+    await fleet.says("revoked cancelled")
+    await fleet.says("revoked late")
+    assert "run_for" in (await client.result(late)).error
+
+
+async def test_the_first_signal_lets_jobs_finish(warren, client, fleet):
+    worker = fleet.start()
+    await client.submit_all([fleet.waiting("running"), fleet.waiting("next")])
+    await fleet.says("began running 1 0")
+    worker.send_signal(signal.SIGTERM)
+    await eventually(lambda: warren.consumers("work.default") == 0)
+    fleet.let_finish()
+    assert await exit_status(worker) == 0
+    assert (await client.inspect(fleet.waiting("running"))).state == "done"
+    assert fleet.said() == ["began running 1 0"]
+
+
+async def test_the_second_signal_gives_jobs_back_at_no_cost(warren, client, fleet):
+    worker = fleet.start()
+    await client.submit(fleet.waiting("a"))
+    await fleet.says("began a 1 0")
+    worker.send_signal(signal.SIGTERM)
+    await eventually(lambda: warren.consumers("work.default") == 0)
+    worker.send_signal(signal.SIGINT)
+    assert await exit_status(worker) == 0
+    fleet.start()
+    await eventually(lambda: fleet.said("began") == ["began a 1 0"] * 2)
+
+
+async def test_a_busy_handler_stops_no_heartbeat(client, fleet):
+    fleet.start(heartbeat=1)
+    await client.submit(Job("a", processor="busy"))
+    assert (await client.result(Job("a", processor="busy"))).status == "done"
+    assert fleet.said() == ["began a 1 0"]
+
+
+async def test_a_lost_connection_is_told_to_the_handler_and_costs_no_attempt(client, fleet, relay):
+    fleet.start(amqp_url=relay.url)
+    await client.submit(fleet.waiting("a"))
+    await fleet.says("began a 1 0")
+    relay.cut()
+    await fleet.says("revoked a")
+    fleet.let_finish()
+    assert (await client.result(fleet.waiting("a"))).status == "done"
+    assert [line.split()[2] for line in fleet.said("began")] == ["1", "1"]
+
+
+async def test_a_job_that_ends_its_worker_runs_again_and_then_alone(client, fleet):
+    poison = Job("poison", processor="exit")
+    await client.submit(poison)
+    for _ in range(2):
+        await exit_status(fleet.start())
+    await client.pause(worker="default")
+    await client.submit(fleet.waiting("beside", priority=9))
+    await reaches(client, poison, state="held", reason="paused")
+    worker = fleet.start(2)
+    await client.resume(worker="default")
+    await fleet.says("began beside 1 0")
+    await reaches(client, poison, state="running")
+    assert len(fleet.said("began poison")) == 2
+    fleet.let_finish()
+    await exit_status(worker)
+    assert fleet.said("began poison") == [f"began poison 1 {crashes}" for crashes in range(3)]
+    assert (await client.inspect(fleet.waiting("beside"))).state == "done"

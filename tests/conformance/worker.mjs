@@ -1,0 +1,38 @@
+// The Node worker of the conformance suite. The README beside it says what it must do.
+
+import { existsSync, writeSync } from "node:fs";
+import { setTimeout as sleep } from "node:timers/promises";
+import { Client, Outcome, Worker } from "../../clients/node/dist/index.js";
+
+const say = (...words) => writeSync(1, `${words.join(" ")}\n`);
+
+const handlers = {
+  echo: (run) => run.payload,
+  flaky(run) {
+    if (run.attempt === 1) throw new Error("not yet");
+  },
+  doomed: () => Outcome.fail("never", { permanent: true }),
+  throttled: () => Outcome.throttled("3600"),
+  large: () => "x".repeat(100_000),
+  async wait(run) {
+    while (!existsSync(run.payload)) {
+      await sleep(20);
+      if (run.signal.aborted) {
+        say("revoked", run.url);
+        return Outcome.released();
+      }
+    }
+  },
+  busy() {
+    const began = performance.now();
+    while (performance.now() < began + 4_000);
+  },
+  exit: () => process.exit(1),
+};
+
+const client = await Client.connect();
+await new Worker(client, "default", { concurrency: Number(process.argv[2]) }).run((run) => {
+  say("began", run.url, run.attempt, run.crashes);
+  return handlers[run.processor]?.(run);
+});
+await client.close();

@@ -1,0 +1,48 @@
+"""The Python worker of the conformance suite. The README beside it says what it must do."""
+
+import asyncio
+import os
+import sys
+import time
+from pathlib import Path
+
+from warrener import Client, Outcome, Worker
+
+
+def say(*words):
+    os.write(1, f"{' '.join(map(str, words))}\n".encode())
+
+
+def handle(run):
+    say("began", run.url, run.attempt, run.crashes)
+    match run.processor:
+        case "echo":
+            return run.payload
+        case "flaky" if run.attempt == 1:
+            raise RuntimeError("not yet")
+        case "doomed":
+            return Outcome.fail("never", permanent=True)
+        case "throttled":
+            return Outcome.throttled("3600")
+        case "large":
+            return "x" * 100_000
+        case "wait":
+            while not Path(run.payload).exists():
+                if run.revoked.wait(0.02):
+                    say("revoked", run.url)
+                    return Outcome.released()
+        case "busy":
+            began = time.monotonic()
+            while time.monotonic() < began + 4:
+                pass
+        case "exit":
+            os._exit(1)
+    return None
+
+
+async def main():
+    async with await Client.connect() as client:
+        await Worker(client, concurrency=int(sys.argv[1])).run(handle)
+
+
+asyncio.run(main())

@@ -1,0 +1,45 @@
+//! The Rust worker of the conformance suite. The README beside it says what it must do.
+
+use std::{
+    path::PathBuf,
+    time::{Duration, Instant},
+};
+
+use serde_json::value::RawValue;
+use warrener::{Client, Error, Failure, Outcome, Run, Worker};
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> Result<(), Error> {
+    let concurrency = std::env::args().nth(1).and_then(|it| it.parse().ok()).unwrap_or(1);
+    let client = Client::from_env().await?;
+    Worker::new(&client, "default").concurrency(concurrency).run(handle).await?;
+    client.close().await;
+    Ok(())
+}
+
+async fn handle(job: Run) -> Result<Outcome, Failure> {
+    println!("began {} {} {}", job.url(), job.attempt(), job.crashes());
+    match job.processor() {
+        "echo" => return Outcome::done_with(job.payload::<&RawValue>()?),
+        "flaky" if job.attempt() == 1 => return Err("not yet".into()),
+        "doomed" => return Err(Failure::permanent("never")),
+        "throttled" => return Ok(Outcome::throttled(Some("3600"))),
+        "large" => return Outcome::done_with("x".repeat(100_000)),
+        "wait" => {
+            let file: PathBuf = job.payload()?;
+            while !file.exists() {
+                if tokio::time::timeout(Duration::from_millis(20), job.revoked()).await.is_ok() {
+                    println!("revoked {}", job.url());
+                    return Ok(Outcome::released());
+                }
+            }
+        }
+        "busy" => {
+            let began = Instant::now();
+            while began.elapsed() < Duration::from_secs(4) {}
+        }
+        "exit" => std::process::exit(1),
+        _ => {}
+    }
+    Ok(Outcome::done())
+}
