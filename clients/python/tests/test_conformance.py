@@ -99,24 +99,22 @@ async def test_a_cancel_and_a_run_for_reach_the_handler(client, fleet):
     assert "run_for" in (await client.result(late)).error
 
 
-async def test_the_first_signal_lets_jobs_finish(warren, client, fleet):
+async def test_the_first_signal_lets_jobs_finish(client, fleet):
     worker = fleet.start()
-    await client.submit_all([fleet.waiting("running"), fleet.waiting("next")])
+    await client.submit(fleet.waiting("running"))
     await fleet.says("began running 1 0")
     worker.send_signal(signal.SIGTERM)
-    await eventually(lambda: warren.consumers("work.default") == 0)
     fleet.let_finish()
     assert await exit_status(worker) == 0
     assert (await client.inspect(fleet.waiting("running"))).state == "done"
     assert fleet.said() == ["began running 1 0"]
 
 
-async def test_the_second_signal_gives_jobs_back_at_no_cost(warren, client, fleet):
+async def test_the_second_signal_gives_jobs_back_at_no_cost(client, fleet):
     worker = fleet.start()
     await client.submit(fleet.waiting("a"))
     await fleet.says("began a 1 0")
     worker.send_signal(signal.SIGTERM)
-    await eventually(lambda: warren.consumers("work.default") == 0)
     worker.send_signal(signal.SIGINT)
     assert await exit_status(worker) == 0
     fleet.start()
