@@ -29,9 +29,13 @@ need_compiler() {
   has cc || install_package build-essential gcc
 }
 
+need_python() {
+  python3 -c 'import ensurepip, venv' 2>/dev/null || install_package python3-venv python
+}
+
 # What the tests need beside RabbitMQ. Debian's chromium-driver brings Chromium with it.
 need_test_tools() {
-  python3 -c 'import ensurepip, venv' 2>/dev/null || install_package python3-venv python
+  need_python
   has ps || install_package procps procps
   has npm || install_package npm node
   has chromedriver || install_package chromium-driver chromedriver

@@ -51,6 +51,6 @@ pub use cli::command_line;
 pub use client::*;
 #[cfg(all(feature = "cli", any(test, fuzzing)))]
 #[doc(hidden)]
-pub use coordinator::fuzzing;
+pub mod fuzzing;
 pub use protocol::{Counts, ErrorCode, Event, FlowState, Holding, Job, Key, Raw, State, Token};
 pub use worker::*;

@@ -1,12 +1,14 @@
-//! The bodies of the fuzz targets. `scripts/fuzz` runs them.
+//! The coordinator's fuzz targets.
 
 use crate::{
+    amqp::Foreign,
     coordinator::{
         journal::{Head, Salvage, Stamp},
         rules::{Effect, Envelope, Input, Rules, Settings},
-        store::Store,
+        runtime::gates::job,
+        store::{Gate, Source, Store, Target},
     },
-    protocol::{Span, Time},
+    protocol::{Namespace, Span, Time},
 };
 
 const NOW: Time = Time(1_800_000_000_000);
@@ -43,9 +45,22 @@ pub fn record(bytes: &[u8]) {
     assert!(salvage.finish().1.bytes() <= 16 * bytes.len() as u64);
 }
 
+/// The encoded properties of a message that reaches a gate. Its job holds it unchanged.
+pub fn message(bytes: &[u8]) {
+    let Some(mut message) = Foreign::decode("key".into(), bytes, Vec::new()) else { return };
+    let header = |name: &str| Source::Header(name.into());
+    let (target, key, lane) = (Target::Exchange("target".into()), header("id"), header("lane"));
+    let row = &Gate { target, key, fresh_for: None, lane, is_removed: false };
+    let (namespace, rows) = (&Namespace::default(), &Default::default());
+    if let Ok(job) = (job::Reader { namespace, name: "gate", row, rows }).job("", &mut message) {
+        assert_eq!(job::message(&job).unwrap().encoded_properties(), message.encoded_properties());
+    }
+}
+
 #[test]
 fn the_targets_take_their_seeds() {
     calls(include_bytes!("../../tests/fixtures/calls.jsonl"));
+    message(b"\x20\0\0\0\0\x09\x02idS\0\0\0\x01a");
     let mut records = include_str!("../../tests/fixtures/journal-v1.hex")
         .lines()
         .chain(include_str!("../../tests/fixtures/journal-v2.hex").lines());

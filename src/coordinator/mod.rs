@@ -20,7 +20,7 @@
 //! | turn | Of a leader: the calls that it applies, journals and answers together |
 
 #[cfg(any(test, fuzzing))]
-pub mod fuzzing;
+pub(crate) mod fuzzing;
 mod journal;
 mod replica;
 mod rules;

@@ -2,5 +2,5 @@
 
 pub(crate) mod http;
 pub(crate) mod program;
-mod retry_after;
+pub(crate) mod retry_after;
 pub(crate) mod shortage;

@@ -13,7 +13,7 @@ use crate::{
 
 /// What a response's headers say about trying again.
 #[derive(Debug, Default, PartialEq)]
-pub(super) struct Advice {
+pub(crate) struct Advice {
     /// `None` if no header gives a time in the future.
     pub pause: Option<Span>,
     /// A header says that it is too early, or that a quota is spent.

@@ -15,7 +15,8 @@ const STATES: [(State, char); 5] = [
 ];
 const ACCEPTED: char = 'a';
 const OK: char = 'o';
-/// Nothing has changed. A call of its own will wait, or say why it is refused.
+const ERROR: char = 'e';
+/// Another caller has requested the work. Nothing has changed, and a call of its own will wait.
 const ASK_ALONE: char = '?';
 
 /// The answers for a list of URLs.
@@ -24,10 +25,12 @@ const ASK_ALONE: char = '?';
 pub(crate) struct Each {
     /// One for each URL.
     letters: String,
-    /// One for each letter but `o` and `?`.
+    /// One for each letter but `o`, `e` and `?`.
     keys: Vec<Key>,
     /// One for each `d`, in milliseconds since 1970.
     fresh_until: Vec<u64>,
+    /// One for each `e`.
+    errors: Vec<Answer>,
 }
 
 impl Each {
@@ -36,13 +39,15 @@ impl Each {
         let state = STATES.iter().find(|(state, _)| answer.state == Some((*state).into()));
         let letter = match (answer.status, state) {
             (Status::Ok, _) => OK,
+            (Status::Error, _) => ERROR,
             (Status::Accepted, None) => ACCEPTED,
             (Status::Accepted, Some((_, letter))) => letter.to_ascii_uppercase(),
             (Status::Duplicate, Some((_, letter))) => *letter,
             _ => ASK_ALONE,
         };
         self.letters.push(letter);
-        self.keys.extend(answer.key.filter(|_| !matches!(letter, OK | ASK_ALONE)));
+        self.keys.extend(answer.key.filter(|_| !matches!(letter, OK | ERROR | ASK_ALONE)));
+        self.errors.extend((letter == ERROR).then(|| answer.clone()));
         self.fresh_until.extend(answer.fresh_until.filter(|_| letter == 'd').map(|time| time.0));
         letter != ASK_ALONE
     }
@@ -50,8 +55,10 @@ impl Each {
     /// `None` for a URL that needs a call of its own.
     pub fn answers(self) -> impl Iterator<Item = Option<Answer>> {
         let (mut keys, mut times) = (self.keys.into_iter(), self.fresh_until.into_iter());
+        let mut errors = self.errors.into_iter();
         self.letters.into_bytes().into_iter().map(char::from).map(move |letter| match letter {
             OK => Some(Answer::new(Status::Ok)),
+            ERROR => errors.next(),
             ACCEPTED => Some(Answer::about(Status::Accepted, keys.next()?)),
             _ => {
                 let (state, _) = STATES.iter().find(|it| it.1 == letter.to_ascii_lowercase())?;

@@ -121,7 +121,9 @@ export class Client {
 
   /** Says that a job from a queue of your own is done: `ok`, or `stale` for an old token. */
   done(job: Job, options: { token?: number; result?: unknown } = {}): Promise<Answer> {
-    return this.#call("done", { ...options, job });
+    const { token } = options;
+    const forgetClaim = () => token !== undefined && this.caller.calls.claims.end(token);
+    return this.#call("done", { ...options, job }).finally(forgetClaim);
   }
 
   /** Sets a lane's limits. The lane `*` holds each lane's defaults. */

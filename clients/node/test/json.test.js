@@ -51,5 +51,7 @@ test("a handler runs on a made-up job", async () => {
 
 test("a bad setting is named, and a password is not", async () => {
   await assert.rejects(Client.connect(undefined, { namespce: "a" }), /no option `namespce`/);
-  await assert.rejects(Client.connect("amqp://a:secret/x@b"), (error) => !/secret/.test(error));
+  for (const password of ["1234/x", "1234?x", "1234#x"]) {
+    await assert.rejects(Client.connect(`amqp://127.0.0.1:${password}@b`), /URL cannot be read/);
+  }
 });

@@ -30,8 +30,8 @@ class Step:
 
 
 def files(page):
-    """The Python blocks, each of which begins with its name."""
-    return dict(re.findall(r"^```python\n# (\S+)\n(.*?)^```", page, re.M | re.S))
+    """The Python and JavaScript blocks, each of which begins with its name."""
+    return dict(re.findall(r"^```(?:python\n#|js\n//) (\S+)\n(.*?)^```", page, re.M | re.S))
 
 
 def steps(page):

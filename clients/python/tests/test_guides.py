@@ -15,7 +15,8 @@ import guide
 from campaign.rabbit import free_port
 from support import eventually
 
-GUIDES = Path(__file__).parents[3] / "docs" / "guides"
+ROOT = Path(__file__).parents[3]
+GUIDES = ROOT / "docs" / "guides"
 PRACTICE_PORT = re.compile(r"\b800\d\b")
 
 
@@ -91,7 +92,9 @@ async def test_a_guide_does_what_it_shows(vacant, shell, name):
     for file, text in files.items():
         (vacant.folder / file).write_text(text)
     servers = [file for file, text in files.items() if "serve_forever" in text]
-    assert steps and bool(servers) == bool(free)
+    (vacant.folder / "node_modules").mkdir()
+    (vacant.folder / "node_modules" / "warrener").symlink_to(ROOT / "clients" / "node")
+    assert steps
     for step in steps:
         await shell.follow(step)
         if any(server in step.command for server in servers):

@@ -38,23 +38,22 @@ pub(crate) async fn requeue(
     else {
         return Ok(tally);
     };
-    // What is left stays unacked, and uses up the prefetch.
-    let mut prefetch = 0;
+    // Nothing is acked until the end, since what is left must stay unacked all the while.
+    let (mut prefetch, mut seen, mut handed) = (0, 0, Vec::new());
     while reader.expected > 0 {
-        if tally.left >= prefetch {
+        if seen >= prefetch {
             reader.add_prefetch(PREFETCH).await?;
-            prefetch += u64::from(PREFETCH);
+            prefetch += usize::from(PREFETCH);
         }
         let taken = reader.take().await?;
         if taken.is_empty() {
             break;
         }
-        tally.left += taken.len() as u64;
+        seen += taken.len();
         let start = |(tag, job): (u64, Option<_>)| {
             Some((tag, Call::Start { job: job?, keep: None, early: None }))
         };
         let (tags, starts): (Vec<_>, Vec<_>) = taken.into_iter().filter_map(start).unzip();
-        let mut handed = Vec::new();
         for (tag, answer) in tags.into_iter().zip(coordinator.ask_all(starts).await?) {
             match answer.status {
                 Status::Run | Status::Held => tally.requeued += 1,
@@ -66,11 +65,11 @@ pub(crate) async fn requeue(
             }
             handed.push(tag);
         }
-        tally.left -= handed.len() as u64;
-        // The claims were dropped with their answers, and their releases leave ahead of this.
-        coordinator.ask(Call::Ping {}).await?;
-        reader.ack(&handed, false).await?;
     }
+    tally.left = (seen - handed.len()) as u64;
+    // The claims were dropped with their answers, and their releases leave ahead of this.
+    coordinator.ask(Call::Ping {}).await?;
+    reader.ack(&handed, false).await?;
     reader.close().await;
     Ok(tally)
 }

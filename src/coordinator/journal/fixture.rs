@@ -214,8 +214,12 @@ fn newer_rows() -> Vec<Change> {
         paused_until: Some(THEN),
         forget_at: LATER,
     };
-    let waiter =
-        Waiter { asker: asker(None), op: WaitingOp::EarlyStart, job: job("a"), until: LATER };
+    let waiter = Waiter {
+        asker: asker(None),
+        op: WaitingOp::StartAwaitingRate,
+        job: job("a"),
+        until: LATER,
+    };
     let gate = |name: &str, target, key, lane| {
         let gate = Gate { target, key, fresh_for: Some(Span(1)), lane, is_removed: true };
         Change::Gate(name.into(), Some(Box::new(gate)))

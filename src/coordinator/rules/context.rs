@@ -52,7 +52,7 @@ pub(super) struct Term {
     pub since: Time,
     /// Tokens up to this one were given by earlier leaders.
     pub inherited: Token,
-    /// Its routing key, and when that last changed.
+    /// The fast inbox's routing key, and when that last changed.
     pub fast_inbox: (Option<Name>, Time),
 }
 

@@ -223,7 +223,7 @@ impl Rules {
         &self.works.cx.store
     }
 
-    /// Its routing key.
+    /// The fast inbox's routing key.
     pub fn fast_inbox(&self) -> Option<&Name> {
         self.works.cx.term.fast_inbox.0.as_ref()
     }

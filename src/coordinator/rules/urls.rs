@@ -3,7 +3,7 @@
 use super::{Rules, calls::READ_AHEAD, given::Given, works::Works};
 use crate::{
     coordinator::store::{Asker, JobResult},
-    protocol::{Answer, Each, Job, Json, Refusal, State, Status, check_url, limits},
+    protocol::{Answer, Each, Job, Json, Refusal, State, check_url, limits},
 };
 
 impl Rules {
@@ -58,7 +58,7 @@ impl Rules {
                 (given.key, given.lane) = (key, lane.unwrap_or_default());
                 given.job.url.clone_from(url);
                 let answer = check_url(url).and_then(|()| call(&mut self.works, &mut given));
-                let answer = answer.unwrap_or_else(|_| Answer::new(Status::Error));
+                let answer = answer.unwrap_or_else(Answer::from);
                 self.pass_on_updates();
                 if each.push(&answer) {
                     self.works.cx.totals.calls += 1;

@@ -67,12 +67,12 @@ impl Waiters {
             _ => works.cx.check_room().map(|()| given.without_payload()),
         }?;
         let (op, until) = match answer.until {
-            Some(until) => (WaitingOp::EarlyStart, until),
+            Some(until) => (WaitingOp::StartAwaitingRate, until),
             None => (op, works.cx.now + wait.unwrap_or(DEFAULT_WAIT)),
         };
         let id = (key, works.cx.next_token());
         self.put(works, id, Some(Waiter { asker: asker.clone(), op, job, until }));
-        if !matches!(op, WaitingOp::Result | WaitingOp::EarlyStart) {
+        if !matches!(op, WaitingOp::Result | WaitingOp::StartAwaitingRate) {
             challenge(works, key, (op == WaitingOp::Start).then_some(id));
         }
         Ok(Answer::new(Status::Waiting))
@@ -86,7 +86,7 @@ impl Waiters {
             match (works.get(key).state(), waiter.op) {
                 // Whoever has just been granted it may have died while waiting.
                 (State::Requested, _) => return challenge(works, key, None),
-                (_, WaitingOp::EarlyStart) => {}
+                (_, WaitingOp::StartAwaitingRate) => {}
                 (state, WaitingOp::Result) if state.is_under_way() => {}
                 _ if self.retry(works, id) => {}
                 _ => challenge(works, key, Some(id)),
@@ -108,7 +108,7 @@ impl Waiters {
                 WaitingOp::Request | WaitingOp::Submit => {
                     Answer { fresh_until, ..about(Status::Duplicate) }
                 }
-                WaitingOp::Start | WaitingOp::EarlyStart => about(Status::Skip),
+                WaitingOp::Start | WaitingOp::StartAwaitingRate => about(Status::Skip),
                 WaitingOp::Result => ending.result(),
             };
             self.answer(works, id, answer);
@@ -131,8 +131,8 @@ impl Waiters {
     pub fn step(&mut self, works: &mut Works) {
         let Some(id) = self.timeouts.pop_due(works.cx.now) else { return };
         match works.cx.store.waiters.get(&id).map(|waiter| waiter.op) {
-            Some(WaitingOp::EarlyStart) if self.retry(works, id) => {}
-            Some(WaitingOp::Start | WaitingOp::EarlyStart) => self.skip(works, id),
+            Some(WaitingOp::StartAwaitingRate) if self.retry(works, id) => {}
+            Some(WaitingOp::Start | WaitingOp::StartAwaitingRate) => self.skip(works, id),
             _ => self.answer(works, id, timeout(works, id.0)),
         }
     }
@@ -240,7 +240,7 @@ fn attempt(
     match op {
         WaitingOp::Request => works.request(given, asker),
         WaitingOp::Submit => works.submit(given),
-        WaitingOp::Start | WaitingOp::EarlyStart => works.start(given, asker, timing),
+        WaitingOp::Start | WaitingOp::StartAwaitingRate => works.start(given, asker, timing),
         WaitingOp::Result => Ok(works.result(given.key)),
     }
 }

@@ -125,7 +125,8 @@ impl Sender {
                 Outgoing::Reject(channel, tag) => drop(channel.reject(tag).await),
             }
         }
-        // A successor must not be given a caller's calls again once later ones have gone another way.
+        // Ack before a caller learns of the fast inbox. Otherwise a new leader could be given its
+        // earlier calls again, after its later ones.
         if may_switch {
             self.ack().await;
         }

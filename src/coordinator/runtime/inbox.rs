@@ -90,7 +90,7 @@ impl Inbox {
         }
     }
 
-    /// Its routing key.
+    /// The fast inbox's routing key.
     pub fn fast_inbox(&self) -> Option<Name> {
         let State::Open(open) = &self.state else { return None };
         open.fast.as_ref().map(|fast| fast.routing_key.clone())

@@ -7,7 +7,7 @@
 mod answers;
 mod events;
 mod fast_inbox;
-mod gates;
+pub(super) mod gates;
 mod inbox;
 mod links;
 mod metrics;

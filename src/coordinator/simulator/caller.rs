@@ -9,7 +9,7 @@ use super::{Planted, World, broker::Mail, pipe::Pipe, workload::OWN_QUEUE};
 use crate::{
     client::tracker::{ClaimGuard, RESEND_AFTER, Reply, ReplySender, Timeout, Tracker},
     coordinator::{rules::Envelope, store::Name},
-    protocol::{Answer, Body, ErrorCode, Json, Status, Time},
+    protocol::{Answer, Body, ErrorCode, Json, Span, Status, Time},
 };
 
 pub(super) const PREFETCH: usize = 3;
@@ -175,8 +175,12 @@ impl Caller {
             4 => json!({"op": "release"}),
             _ => json!({"op": "done", "result": result}),
         };
-        let hangs = job["run_for"].is_number() && world.one_in(3);
-        let ends = world.within(if hangs { 8_000 } else { 200 });
+        let ends = match job["run_for"].is_number().then(|| world.rng.u32(..3)) {
+            Some(0) => world.within(8_000),
+            // Its report races with its deadline.
+            Some(1) => world.within(40) + Span(940),
+            _ => world.within(200),
+        };
         world.oracle.check_run(&job, world.now, ends, call["op"] == "done");
         let (field, work) = if world.rng.bool() { ("job", job) } else { ("key", json!(guard.key)) };
         (call[field], call["token"]) = (work, guard.token.into());

@@ -54,10 +54,12 @@ impl<T> Sharded<T> {
         &mut self.0[block][shard]
     }
 
-    /// This shard and all later ones, less some that are empty.
+    /// This shard and all later ones, less those that are empty.
     pub fn shards_from(&self, first: Shard) -> impl Iterator<Item = (Shard, &[T])> {
         let blocks = self.0.iter().enumerate().skip(first.place().0);
-        let shards = blocks.flat_map(|(block, shards)| (block * SHARDS_PER_BLOCK..).zip(shards));
+        let shards = blocks.flat_map(|(block, shards)| {
+            (block * SHARDS_PER_BLOCK..).zip(shards).filter(|(_, entries)| !entries.is_empty())
+        });
         let shards = shards.map(|(number, entries)| (Shard(number as u16), entries.as_slice()));
         shards.skip_while(move |(shard, _)| *shard < first)
     }

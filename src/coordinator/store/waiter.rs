@@ -24,7 +24,7 @@ pub(crate) enum WaitingOp {
     Start,
     Result,
     /// A `start` that is a little early for its lane. It is tried again when its wait ends.
-    EarlyStart,
+    StartAwaitingRate,
 }
 
 /// Who made a call, and how its answer is addressed.

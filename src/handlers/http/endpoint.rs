@@ -15,9 +15,9 @@ use super::{headers, signature::Secret};
 use crate::protocol::{check_name, clip};
 
 #[derive(Default)]
-pub(super) struct Endpoint {
+pub(crate) struct Endpoint {
     pub url: Option<Url>,
-    pub secrets: Vec<Secret>,
+    pub(super) secrets: Vec<Secret>,
     pub headers: HeaderMap,
 }
 
@@ -26,7 +26,7 @@ type Fault = (usize, String);
 type Value<'a> = Spanned<DeValue<'a>>;
 
 /// Each lane's endpoint. An error names a line, and quotes no value.
-pub(super) fn parse_all(text: &str) -> Result<HashMap<String, Endpoint>, String> {
+pub(crate) fn parse_all(text: &str) -> Result<HashMap<String, Endpoint>, String> {
     let lanes = DeTable::parse(text).map_err(|error| {
         (error.span().unwrap_or_default().start, format!("{}; mend the TOML", error.message()))
     });

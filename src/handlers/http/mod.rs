@@ -2,7 +2,7 @@
 
 mod addresses;
 mod body;
-mod endpoint;
+pub(crate) mod endpoint;
 mod endpoints_file;
 mod headers;
 mod payload;

@@ -63,12 +63,16 @@ def _compact_call(urls: Sequence[str], jobs: Sequence[Json]) -> Json | None:
     return _wire.call("submit_urls", shared=shared, urls=_wire.array(texts))
 
 
-def _read(each: Fields) -> Iterator[Fields | None]:
+def _read(each: Fields) -> Iterator[Fields | Refused | None]:
     """None for a URL that needs a call of its own."""
-    keys, times = iter(each["keys"]), iter(each["fresh_until"])
+    keys, times, errors = iter(each["keys"]), iter(each["fresh_until"]), iter(each["errors"])
     for letter in each["letters"]:
         if letter == "?":
             yield None
+            continue
+        if letter == "e":
+            error = next(errors)
+            yield Refused(error["code"], error["message"])
             continue
         status = "duplicate" if letter in _STATES else "accepted"
         answer = {"status": status, "key": next(keys), "state": _STATES.get(letter.lower())}

@@ -212,8 +212,8 @@ class Runtime:
         try:
             job, text = _job.parse(delivery.body, self._queue)
             async with self._before_start(job) as prepared:
-                with contextlib.ExitStack() as claims:
-                    await self._start_and_run(delivery, job, text, prepared, is_early, claims)
+                with Slot(self._slots) as slot, contextlib.ExitStack() as claims:
+                    await self._start_and_run(delivery, job, text, prepared, is_early, slot, claims)
         except (ValueError, Refused) as error:
             if isinstance(error, Refused) and error.code not in ("bad_request", "too_large"):
                 # The job is sound. It can run once the cause, such as `--allow-queue`, is mended.
@@ -236,10 +236,10 @@ class Runtime:
         text: Json,
         prepared: object,
         is_early: bool,
+        slot: Slot,
         claims: contextlib.ExitStack,
     ) -> None:
-        slot, asked_at, start = Slot(self._slots), time.monotonic(), None
-        claims.callback(slot.free)
+        asked_at, start = time.monotonic(), None
         if is_early and not job.get("run_for"):
             start = await self._start(text, claims, early=True)
         if not start or start["status"] == "later":

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import time
+from typing import Self
 
 # The jobs that are claimed early would keep the slots busy for about this long.
 _AHEAD_SECONDS = 0.02
@@ -22,7 +23,7 @@ class Slots:
         self._resting_until = -math.inf if may_claim_early else math.inf
 
     def ahead(self) -> int:
-        """None unless jobs are shorter than a round trip. A power of two, so it seldom changes."""
+        """Zero unless jobs are shorter than a round trip. A power of two, so it seldom changes."""
         per_slot = int(_AHEAD_SECONDS / max(self._mean_run, 1e-6))
         if not per_slot or time.monotonic() < self._resting_until:
             return 0
@@ -47,6 +48,12 @@ class Slot:
 
     def __init__(self, slots: Slots) -> None:
         self._free, self.is_taken = slots._free, False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.free()
 
     async def take(self, within: float) -> bool:
         if not self.is_taken:

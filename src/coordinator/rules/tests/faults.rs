@@ -97,6 +97,23 @@ fn a_purge_is_noticed_within_a_minute_of_the_consumers_going_idle() {
 }
 
 #[test]
+fn a_job_that_was_given_up_as_lost_does_not_replace_a_newer_one_that_waits() {
+    let mut script = Script::new();
+    script.consumers = 1;
+    script.submit(json!({"url": "a", "payload": "old"}));
+    script.submit(job("other"));
+    let lost = script.queue.drain(..1).next().unwrap();
+    script.work_off();
+    script.wait("2m");
+    assert_eq!(script.state("a"), "absent");
+
+    script.consumers = 0;
+    script.fill("lane", 500);
+    script.submit(json!({"url": "a", "lane": "lane", "payload": "new"}));
+    script.expect("skip", "worker", json!({"op": "start", "job": lost}));
+}
+
+#[test]
 fn a_pattern_is_refused_for_what_is_wrong_with_it() {
     for (cron, said) in [
         ("*/90 * * * *", "--every"),

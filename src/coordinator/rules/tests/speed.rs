@@ -104,14 +104,15 @@ fn done_by_key_needs_a_token_and_is_stale_after_a_cancel() {
 #[test]
 fn a_list_of_urls_gets_a_letter_for_each() {
     let mut script = Script::new();
-    assert_eq!(script.letters("done_urls", json!({}), &["done", ""])["letters"], "o?");
+    assert_eq!(script.letters("done_urls", json!({}), &["done", ""])["letters"], "oe");
     script.call("granted", json!({"op": "request", "job": job("requested")}));
     let each = script.letters(
         "submit_urls",
         json!({"payload": 7}),
         &["a \"b\"", "done", "", "requested", "a \"b\""],
     );
-    assert_eq!(each["letters"], "ad??q");
+    assert_eq!(each["letters"], "ade?q");
+    assert_eq!(each["errors"][0]["code"], "bad_request");
     let alone = script.call("duplicate", json!({"op": "submit", "job": job("done")}));
     assert_eq!((&each["keys"][1], &each["keys"][2]), (&alone["key"], &each["keys"][0]));
     assert_eq!(each["fresh_until"], json!([script.now.0 + 86_400_000]));
@@ -155,4 +156,15 @@ fn a_claim_from_before_a_fast_inbox_was_lost_gets_time_for_its_report_to_be_rese
     assert_eq!(script.state("b"), "running");
     script.wait("200ms");
     assert_eq!(script.state("b"), "held");
+}
+
+#[test]
+fn a_report_by_key_keeps_the_freshness_of_the_job_that_was_started() {
+    let mut script = Script::new();
+    script.call("granted", json!({"op": "request", "job": job("a")}));
+    let delivered = json!({"url": "a", "fresh_for": 9, "queue": "warrener.work.default"});
+    let run = script.call("run", json!({"op": "start", "job": delivered}));
+    script.call("ok", json!({"op": "done", "key": run["key"], "token": run["token"]}));
+    script.wait("10s");
+    assert_eq!(script.state("a"), "absent");
 }

@@ -54,7 +54,7 @@ impl Works {
     pub fn start_early(&mut self, given: &Given, asker: &Asker) -> Result<Answer, Refusal> {
         let work = self.get(given.key);
         let history = work.history();
-        // A death that was free must not be free again, or a job that kills workers would never end.
+        // Only one crash per job goes uncounted, or a job that kills workers would never end.
         let is_clean =
             history.crashes == 0 && history.crashed_run.is_none() && history.stopping.is_none();
         let is_free =

@@ -52,6 +52,10 @@ impl Works {
             _ if is_retired(ticket, &work) => return Ok(skip),
             (_, State::Done | State::Dead | State::Held) => return Ok(skip),
             (Stage::Held(_), _) if !is_kept => return Ok(skip),
+            // A job that was given up as lost must not take the place of one accepted since.
+            (Stage::Held(_), _) if ticket.is_some_and(|it| it < work.accepted()) => {
+                return Ok(skip);
+            }
             (Stage::Running(run), _) if is_resend(&run.claim, asker) => {
                 return Ok(running(given, &work));
             }
@@ -92,6 +96,7 @@ impl Works {
             Admission::Requeue => self.publish(key, work, job, PublishMode::Straight),
             Admission::Run => {
                 work.token = self.cx.next_token();
+                work.fresh_for = given.job.fresh_for.unwrap_or(work.fresh_for);
                 work.history_mut().first_start.get_or_insert(self.cx.now);
                 let until = given.job.run_for.map_or(Time::NEVER, |span| self.cx.now + span);
                 let answer = running(given, &work);

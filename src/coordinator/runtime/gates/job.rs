@@ -26,7 +26,7 @@ const MAX_HOPS: u64 = 8;
 /// Keeps the random name of a message that has no identity apart from every identity.
 const UNKEYED: &str = "unkeyed";
 
-pub(super) struct Reader<'a> {
+pub(crate) struct Reader<'a> {
     pub namespace: &'a Namespace,
     pub name: &'a str,
     pub row: &'a Gate,
@@ -87,7 +87,7 @@ impl Reader<'_> {
 }
 
 /// `None` for a job that no gate has made, as from an export that was edited.
-pub(super) fn message(job: &Json) -> Option<Foreign> {
+pub(crate) fn message(job: &Json) -> Option<Foreign> {
     #[derive(Deserialize)]
     struct Stored {
         payload: Payload,

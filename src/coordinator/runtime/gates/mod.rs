@@ -8,7 +8,7 @@
 //! | [`upkeep`] | Declares, counts and deletes a gate's exchanges and queues |
 
 mod intake;
-mod job;
+pub(crate) mod job;
 mod outlet;
 mod upkeep;
 
