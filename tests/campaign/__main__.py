@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import dataclasses
+import functools
 import json
 import logging
 import os
@@ -82,7 +83,8 @@ def main() -> int:
     home, began = Path(tempfile.mkdtemp(prefix="warrener-campaign-")), time.monotonic()
     print(f"starting {options.nodes} nodes; logs go to {home}", file=sys.stderr)
     limits = Limits(plan.slow_rate(options.jobs, options.seconds), worker_concurrency=32)
-    with Cluster(home / "cluster", options.nodes, _CONFIG, network.erlang_flags) as cluster:
+    flags = functools.partial(network.erlang_flags, home)
+    with Cluster(home / "cluster", options.nodes, _CONFIG, flags) as cluster:
         status = json.loads(cluster.nodes[0].control("cluster_status", "--formatter", "json"))
         if len(status["running_nodes"]) != options.nodes:
             raise SystemExit(f"the nodes did not form one cluster; see {home}")

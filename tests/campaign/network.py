@@ -1,12 +1,13 @@
 """Partitions between nodes, made with nftables in the campaign's own network namespace.
 
-All nodes listen on 127.0.0.1. Each dials from an address of its own and listens on ports of its
-own, so a packet between two of them names both.
+All nodes are on 127.0.0.1. Each listens on ports of its own, and labels the connections that it
+dials with a DSCP of its own, so a connection between two of them names both.
 """
 
 import itertools
 import subprocess
 from collections.abc import Iterable
+from pathlib import Path
 
 from .rabbit import Node
 
@@ -16,12 +17,16 @@ Link = tuple[Node, Node]
 _STREAM_PORTS = 100
 
 
-def erlang_flags(number: int) -> str:
-    first = _first_stream_port(number)
-    return (
-        f"-kernel inet_default_connect_options [{{nodelay,true}},{{ip,{{127,0,0,{number + 2}}}}}] "
-        f"-osiris port_range {{{first},{first + _STREAM_PORTS - 1}}}"
+def erlang_flags(folder: Path, number: int) -> str:
+    # RabbitMQ overrides these socket options, unless they are in its own file of settings.
+    settings, first = folder / f"node-{number}.config", _first_stream_port(number)
+    options = f"[{{nodelay,true}},{{tos,{_label(number) << 2}}}]"
+    ports = f"{{{first},{first + _STREAM_PORTS - 1}}}"
+    settings.write_text(
+        f"[{{kernel,[{{inet_default_connect_options,{options}}}]}},"
+        f"{{osiris,[{{port_range,{ports}}}]}}]."
     )
+    return f"-env RABBITMQ_ADVANCED_CONFIG_FILE {settings}"
 
 
 def links_cut(kind: str, node: Node, nodes: list[Node]) -> list[Link]:
@@ -33,10 +38,14 @@ def links_cut(kind: str, node: Node, nodes: list[Node]) -> list[Link]:
 
 
 def cut(links: Iterable[Link]) -> None:
-    rules = []
+    marks, drops = [], []
     for sender, receiver in links:
-        rules.append(f"ip saddr {_address(sender)} tcp dport {_ports(receiver)} counter drop")
-        rules.append(f"ip daddr {_address(receiver)} tcp sport {_ports(sender)} counter drop")
+        ours, theirs = _label(sender.number), _label(receiver.number)
+        drops.append(f"ip dscp {ours} tcp dport {_ports(receiver)} counter drop")
+        # A reply has no label, so its connection is given that of the node that dialled.
+        marks.append(f"ip dscp {theirs} ct mark set {theirs}")
+        drops.append(f"ct mark {theirs} tcp sport {_ports(sender)} counter drop")
+    rules = marks + drops
     hook = "type filter hook input priority 0"
     _nft("-f", "-", text=f"table ip campaign {{ chain cut {{ {'; '.join([hook, *rules])}; }}; }}")
 
@@ -48,8 +57,8 @@ def mend() -> int:
     return sum(int(count) for word, count in itertools.pairwise(words) if word == "packets")
 
 
-def _address(node: Node) -> str:
-    return f"127.0.0.{node.number + 2}"
+def _label(number: int) -> int:
+    return number + 1
 
 
 def _ports(node: Node) -> str:
