@@ -100,6 +100,10 @@ impl Broker {
         self.retained_from = 0;
     }
 
+    pub fn is_stream_older_than(&self, age: Span, now: Time) -> bool {
+        self.appended.first().is_some_and(|first| *first + age < now)
+    }
+
     pub fn land_late_records(&mut self, now: Time) {
         for mut pipe in std::mem::take(&mut self.late_records) {
             while let Some(record) = pipe.pop(now) {

@@ -1,6 +1,6 @@
 //! What goes wrong.
 
-use super::{BEGINNING, Simulation};
+use super::Simulation;
 use crate::{
     coordinator::rules::{Input, Liveness},
     protocol::{Span, Time},
@@ -100,7 +100,8 @@ impl Simulation {
         let world = &mut self.world;
         self.callers.iter_mut().for_each(|caller| caller.crash(world));
         // A stream that is lost whole is a case of its own, which `journal::tests` has.
-        let may_remember = !is_power_cut || world.now > BEGINNING + Span::seconds(4);
+        let may_remember =
+            !is_power_cut || world.broker.is_stream_older_than(Span::seconds(4), world.now);
         for coordinator in &mut self.coordinators {
             coordinator.restart(may_remember && world.rng.bool(), world);
         }

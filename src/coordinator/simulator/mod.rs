@@ -163,10 +163,20 @@ fn seeds() -> Range<u64> {
 #[test]
 fn every_invariant_holds_under_faults() {
     let mut seen = BTreeMap::<_, usize>::new();
+    let mut failed = Vec::new();
     for seed in seeds().map(Seed) {
-        let world = Simulation::new(seed.0).run().unwrap_or_else(|breach| panic!("{breach}"));
-        world.oracle.tally().into_iter().for_each(|(what, n)| *seen.entry(what).or_default() += n);
+        match Simulation::new(seed.0).run() {
+            Ok(world) => {
+                let tally = world.oracle.tally().into_iter();
+                tally.for_each(|(what, n)| *seen.entry(what).or_default() += n);
+            }
+            Err(breach) => {
+                eprintln!("{breach}\nreplay this with: scripts/simulate {0} {0}", seed.0);
+                failed.push(seed.0);
+            }
+        }
     }
+    assert!(failed.is_empty(), "these seeds break an invariant: {failed:?}");
     println!("{seen:#?}");
     // Invariants hold all too easily where nothing happens.
     assert!(seeds().count() < QUICK_SEEDS.count() || seen.values().all(|count| *count > 0));
