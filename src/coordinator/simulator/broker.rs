@@ -92,7 +92,7 @@ impl Broker {
 
     /// The stream loses up to `count` messages that it had yet to write to disk.
     pub fn cut_power(&mut self, count: usize, now: Time) {
-        let on_disk = self.appended.partition_point(|at| *at + WRITTEN_WITHIN <= now);
+        let on_disk = self.on_disk(now).len();
         self.stream.truncate(on_disk.max(self.stream.len().saturating_sub(count)));
         self.appended = vec![Time(0); self.stream.len()];
         self.late_records.clear();
@@ -100,8 +100,9 @@ impl Broker {
         self.retained_from = 0;
     }
 
-    pub fn is_stream_older_than(&self, age: Span, now: Time) -> bool {
-        self.appended.first().is_some_and(|first| *first + age < now)
+    /// The part of the stream that no power cut takes.
+    pub fn on_disk(&self, now: Time) -> &[(u64, Vec<u8>)] {
+        &self.stream[..self.appended.partition_point(|at| *at + WRITTEN_WITHIN <= now)]
     }
 
     pub fn land_late_records(&mut self, now: Time) {

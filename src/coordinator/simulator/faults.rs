@@ -1,9 +1,9 @@
 //! What goes wrong.
 
-use super::Simulation;
+use super::{Simulation, reader::Reader};
 use crate::{
     coordinator::rules::{Input, Liveness},
-    protocol::{Span, Time},
+    protocol::Time,
 };
 
 impl Simulation {
@@ -100,8 +100,9 @@ impl Simulation {
         let world = &mut self.world;
         self.callers.iter_mut().for_each(|caller| caller.crash(world));
         // A stream that is lost whole is a case of its own, which `journal::tests` has.
+        let (mut reader, mut on_disk) = (Reader::default(), world.broker.on_disk(world.now).iter());
         let may_remember =
-            !is_power_cut || world.broker.is_stream_older_than(Span::seconds(4), world.now);
+            !is_power_cut || on_disk.any(|(offset, bytes)| reader.read(*offset, bytes).is_some());
         for coordinator in &mut self.coordinators {
             coordinator.restart(may_remember && world.rng.bool(), world);
         }
