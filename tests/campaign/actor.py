@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 from .process import Tethered
@@ -35,6 +36,7 @@ class Actor:
         env = self._env | (_wrong_clock(clock_ahead) if clock_ahead else {})
         with self.log.open("a") as log:
             self.process = Tethered(self._command, env=env, stdout=log, stderr=log)
+        self.started = time.monotonic()
 
     def kill(self) -> None:
         if self.process:

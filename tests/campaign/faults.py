@@ -40,6 +40,7 @@ _SECONDS |= dict.fromkeys(_PARTITIONS, (2, 14))
 # On both sides of the minute past which a coordinator takes a clock to be wrong.
 _CLOCK_AHEAD_SECONDS = (-90, -30, 30, 90)
 _REJOIN_SECONDS = 120
+_CONNECT_SECONDS = 3
 # They take turns, since a coordinator that lives through a cut knows more than the stream does.
 _POWER_CUTS = ("power cut of nodes and coordinators", "power cut of nodes")
 # How much of its streams a node loses, at least.
@@ -218,6 +219,8 @@ def _boot_without_unsynced_data(nodes: list[Node]) -> None:
 
 async def _hit_actor(actor: Actor, action: str, seconds: float) -> None:
     if action == "cut":
+        # A process exits if its first connection fails.
+        await asyncio.sleep(actor.started + _CONNECT_SECONDS - time.monotonic())
         actor.cut()
     elif action == "freeze":
         actor.signal(signal.SIGSTOP)
