@@ -6,6 +6,7 @@ use amq_protocol::{
     tcp::{OwnedIdentity, OwnedTLSConfig},
     uri::{AMQPScheme, AMQPUri},
 };
+use url::{Position, Url};
 
 use super::{Error, Result};
 
@@ -106,8 +107,10 @@ fn split(urls: &str) -> impl Iterator<Item = &str> {
 }
 
 fn parse_node(url: &str) -> Result<AMQPUri> {
+    // An "@" after the host means that part of the password was taken for the host.
+    let is_cut = Url::parse(url).is_ok_and(|url| url[Position::BeforePath..].contains('@'));
     // The parser's own message can quote the URL, password and all.
-    let mut node: AMQPUri = url.parse().map_err(|_| {
+    let mut node = url.parse::<AMQPUri>().ok().filter(|_| !is_cut).ok_or_else(|| {
         Error::Invalid(
             "the AMQP URL cannot be read; write it as amqp://user:password@host:5672/%2f, \
              with any special character percent-encoded"
@@ -153,6 +156,9 @@ mod tests {
         assert_eq!(broker.vhost(), "/");
         for bad in ["http://u:secret@host", "amqp://u:secret@host:port", "u:secret@host", ""] {
             assert!(!Broker::parse(bad).unwrap_err().to_string().contains("secret"));
+        }
+        for cut in ["amqp://u:1/secret@host", "amqp://u:1?secret@host", "amqp://u:1#secret@host"] {
+            assert!(Broker::parse(cut).unwrap_err().to_string().contains("percent-encoded"));
         }
     }
 }

@@ -87,7 +87,11 @@ function parseUrl(text: string): { url: URL; username: string; password: string 
   try {
     const url = new URL(text);
     // An "@" after the host means that part of the password was taken for the host.
-    if (/^amqps?:$/.test(url.protocol) && url.host && !/@/.test(url.pathname + url.search + url.hash)) {
+    if (
+      /^amqps?:$/.test(url.protocol) &&
+      url.host &&
+      !/@/.test(url.pathname + url.search + url.hash)
+    ) {
       const [username, password] = [url.username, url.password];
       return {
         url,

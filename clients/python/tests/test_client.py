@@ -285,6 +285,7 @@ async def test_a_broker_that_goes_away_is_named(vacant, relay):
         ("amqp://guest:s3cret@127.0.0.1:{unused}", "is it running"),
         ("amqp://guest:s3cret@127.0.0.1:port", "cannot be read"),
         ("amqp://127.0.0.1:{unused}/s3cret@127.0.0.1", "cannot be read"),
+        ("amqp://127.0.0.1:{unused}?s3cret@127.0.0.1", "cannot be read"),
         ("guest:s3cret@127.0.0.1", "cannot be read"),
     ],
 )

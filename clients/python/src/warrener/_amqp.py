@@ -51,7 +51,8 @@ def _node(text: str, heartbeat: float | None) -> URL:
         url = URL(text)
         seconds = float(url.query.get("heartbeat", 5)) if heartbeat is None else heartbeat
         # An "@" after the host means that part of the password was taken for the host.
-        if url.scheme in ("amqp", "amqps") and url.host and "@" not in url.raw_path + url.fragment:
+        rest = url.raw_path + url.raw_query_string + url.fragment
+        if url.scheme in ("amqp", "amqps") and url.host and "@" not in rest:
             url = url.with_port(url.port or (5671 if url.scheme == "amqps" else 5672))
             # With no heartbeat, a frozen process would never be found dead.
             return url.update_query(heartbeat=min(max(1, math.ceil(seconds)), 65534))

@@ -13,7 +13,7 @@ from typing import Any
 
 from ._log import log, redact
 from ._run import Outcome, Run, failure, traced
-from ._thread import soon
+from ._thread import Mailbox
 
 _ThreadJob = tuple[Run, contextvars.Context, concurrent.futures.Future[Any]]
 
@@ -21,9 +21,15 @@ _ThreadJob = tuple[Run, contextvars.Context, concurrent.futures.Future[Any]]
 class Handler:
     """An async handler runs on the loop that this was made on, a blocking one on threads."""
 
-    def __init__(self, function: Callable[[Run], object], concurrency: int) -> None:
-        self._function = function
-        self._loop = asyncio.get_running_loop()
+    def __init__(
+        self,
+        function: Callable[[Run], object],
+        concurrency: int,
+        client_loop: asyncio.AbstractEventLoop,
+    ) -> None:
+        self._function, self._is_async = function, inspect.iscoroutinefunction(function)
+        self._to_handler = Mailbox(asyncio.get_running_loop())
+        self._to_client = Mailbox(client_loop)
         self._tasks: dict[Run, asyncio.Task[Outcome]] = {}
         self._thread_jobs: queue.SimpleQueue[_ThreadJob | None] = queue.SimpleQueue()
         self._threads = 0
@@ -31,25 +37,24 @@ class Handler:
 
     def begin(self, run: Run) -> asyncio.Future[Outcome]:
         """Called on the client's thread. The future ends only when the handler has."""
-        client_loop = asyncio.get_running_loop()
-        ended: asyncio.Future[Outcome] = client_loop.create_future()
+        ended = asyncio.Future[Outcome]()
 
         def end(task: asyncio.Task[Outcome]) -> None:
             del self._tasks[run]
             outcome = Outcome.released() if task.cancelled() else task.result()
-            soon(client_loop, lambda: ended.set_result(outcome))
+            self._to_client.post(lambda: ended.set_result(outcome))
 
         def begin() -> None:
             task = self._tasks[run] = asyncio.create_task(self._traced_outcome(run), name=run.key)
             task.add_done_callback(end)
 
-        soon(self._loop, begin)
+        self._to_handler.post(begin)
         return ended
 
     def interrupt(self, run: Run) -> None:
         if not run._is_stopped:
             run._revoke(stop=True)
-            soon(self._loop, lambda: run in self._tasks and self._tasks[run].cancel())
+            self._to_handler.post(lambda: run in self._tasks and self._tasks[run].cancel())
 
     def close(self) -> None:
         for _ in range(self._threads):
@@ -63,7 +68,7 @@ class Handler:
 
     async def _outcome(self, run: Run) -> Outcome:
         try:
-            if inspect.iscoroutinefunction(self._function):
+            if self._is_async:
                 returned = self._function(run)
             else:
                 returned = await self._on_thread(run)

@@ -6,6 +6,7 @@ import contextlib
 import os
 import selectors
 import threading
+from collections import deque
 from collections.abc import Callable, Coroutine, Generator
 from typing import Any, Generic, TypeVar
 
@@ -98,3 +99,24 @@ class LoopThread:
 def soon(loop: asyncio.AbstractEventLoop, action: Callable[[], object]) -> None:
     with contextlib.suppress(RuntimeError):
         loop.call_soon_threadsafe(action)
+
+
+class Mailbox:
+    """`soon` for many actions. Those that are posted together wake the loop once."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self._actions: deque[Callable[[], object]] = deque()
+        self._is_due = False
+
+    def post(self, action: Callable[[], object]) -> None:
+        self._actions.append(action)
+        if not self._is_due:
+            self._is_due = True
+            soon(self._loop, self._run)
+
+    def _run(self) -> None:
+        # First, so that an action which is posted meanwhile is never left behind.
+        self._is_due = False
+        for _ in range(len(self._actions)):
+            self._actions.popleft()()

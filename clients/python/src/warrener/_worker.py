@@ -54,7 +54,7 @@ class Worker:
         """
         if self._runtime:
             raise Error("a Worker runs once; make another")
-        runner = Handler(handler, self._concurrency)
+        runner = Handler(handler, self._concurrency, self._client._thread.loop)
         runtime = self._runtime = Runtime(
             self._client, self._worker, self._queue, self._concurrency, runner, self._before_start
         )
