@@ -241,7 +241,7 @@ impl Consumer {
     pub async fn next(&mut self) -> Result<Delivery> {
         let ended = || Error::Lost("the consumer was cancelled, or its queue deleted".into());
         let delivery = self.inner.next().await.ok_or_else(ended)??;
-        self.control.taken(delivery.data.len());
+        self.control.taken();
         Ok(delivery.into())
     }
 

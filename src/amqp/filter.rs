@@ -59,12 +59,12 @@ impl FrameFilter {
         }
     }
 
-    /// Appends what lapin should see of one whole frame. Returns the size of the body that it
-    /// announces, if any.
-    pub fn pass(&mut self, frame: &[u8], out: &mut Vec<u8>) -> u64 {
+    /// Appends what lapin should see of one whole frame. If it begins a message, returns
+    /// the size of that, with its properties.
+    pub fn pass(&mut self, frame: &[u8], out: &mut Vec<u8>) -> Option<u64> {
         let channel = u16::from_be_bytes([frame[1], frame[2]]);
         match frame[0] {
-            constants::FRAME_HEADER => return self.pass_header(channel, frame, out),
+            constants::FRAME_HEADER => return Some(self.pass_header(channel, frame, out)),
             constants::FRAME_BODY if self.dropping.contains(&channel) => {}
             constants::FRAME_METHOD => {
                 let payload = out.len() + PREAMBLE_BYTES;
@@ -73,7 +73,7 @@ impl FrameFilter {
             }
             _ => out.extend_from_slice(frame),
         }
-        0
+        None
     }
 
     fn pass_header(&mut self, channel: u16, frame: &[u8], out: &mut Vec<u8>) -> u64 {
@@ -87,7 +87,7 @@ impl FrameFilter {
             Some(Ok((_, AMQPFrame::Header(_, header)))) => {
                 self.dropping.remove(&channel);
                 out.extend_from_slice(frame);
-                return header.body_size;
+                return header.body_size + frame.len() as u64;
             }
             _ => (BasicProperties::default(), Flaw::Unreadable),
         };
@@ -118,6 +118,17 @@ fn mend_routing_key(method: &mut [u8]) -> Option<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_messages_size_includes_its_headers() {
+        let mut headers = FieldTable::default();
+        headers.insert("large".into(), AMQPValue::LongString("x".repeat(9_000).into()));
+        let properties = BasicProperties::default().with_headers(headers);
+        let header = AMQPContentHeader { class_id: BASIC_CLASS, body_size: 50, properties };
+        let frame = gen_frame(&AMQPFrame::Header(1, header))(WriteContext::from(Vec::new()));
+        let size = FrameFilter::new(100).pass(&frame.unwrap().write, &mut Vec::new());
+        assert!(size > Some(9_050));
+    }
 
     #[test]
     fn a_binary_routing_key_is_mended_and_a_body_that_looks_like_one_is_not() {

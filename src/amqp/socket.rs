@@ -1,11 +1,12 @@
 //! The socket that lapin is given: it filters frames, bounds what lapin buffers, and can be cut.
 
 use std::{
+    collections::VecDeque,
     io::{self, Read, Write},
     net::SocketAddr,
     pin::Pin,
     sync::{
-        Arc,
+        Arc, Mutex,
         atomic::{AtomicBool, AtomicU64, Ordering::SeqCst},
     },
     task::{Context, Poll, ready},
@@ -57,7 +58,8 @@ pub(super) struct Socket {
 
 /// How a connection's owner stops, resumes or cuts its socket's reading.
 pub(super) struct ReadControl {
-    /// Bodies that lapin has been given and no consumer has taken.
+    /// Messages that lapin has been given and no consumer has taken: their sizes, and the sum.
+    buffered: Mutex<VecDeque<u64>>,
     buffered_bytes: AtomicU64,
     max_buffered_bytes: u64,
     is_cut: AtomicBool,
@@ -69,6 +71,7 @@ pub(super) struct ReadControl {
 impl ReadControl {
     pub fn new(limits: ReadLimits) -> Arc<ReadControl> {
         Arc::new(ReadControl {
+            buffered: Mutex::default(),
             buffered_bytes: AtomicU64::new(0),
             max_buffered_bytes: limits.max_buffered_bytes,
             is_cut: AtomicBool::new(false),
@@ -77,8 +80,10 @@ impl ReadControl {
         })
     }
 
-    pub fn taken(&self, bytes: usize) {
-        if self.buffered_bytes.fetch_sub(bytes as u64, SeqCst) > self.max_buffered_bytes {
+    /// A consumer has taken a message, which is counted as the oldest.
+    pub fn taken(&self) {
+        let bytes = self.buffered.lock().ok().and_then(|mut it| it.pop_front()).unwrap_or(0);
+        if self.buffered_bytes.fetch_sub(bytes, SeqCst) > self.max_buffered_bytes {
             self.reader.wake();
         }
     }
@@ -87,6 +92,16 @@ impl ReadControl {
     pub fn cut(&self) {
         self.is_cut.store(true, SeqCst);
         self.reader.wake();
+    }
+
+    fn given(&self, bytes: u64) {
+        // With no limit, the connection may also get messages that no consumer takes.
+        if self.max_buffered_bytes < u64::MAX
+            && let Ok(mut buffered) = self.buffered.lock()
+        {
+            buffered.push_back(bytes);
+            self.buffered_bytes.fetch_add(bytes, SeqCst);
+        }
     }
 
     fn is_full(&self) -> bool {
@@ -126,8 +141,9 @@ impl Socket {
             if let Some(routing_key) = FrameFilter::returned_key(frame) {
                 self.control.returned.send_replace(routing_key);
             }
-            let announced = self.filter.pass(frame, &mut self.screened);
-            self.control.buffered_bytes.fetch_add(announced, SeqCst);
+            if let Some(bytes) = self.filter.pass(frame, &mut self.screened) {
+                self.control.given(bytes);
+            }
             at += len;
         }
         if at > 0 {

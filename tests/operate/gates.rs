@@ -309,6 +309,17 @@ fn a_gate_and_its_messages_travel_in_an_export_and_in_a_drain() {
 }
 
 #[test]
+fn a_drain_also_moves_the_messages_that_a_gate_had_no_room_for() {
+    let (site, target) = (Site::new("--max-stored 64KiB"), Site::without_gate(""));
+    site.warren.says("pause slow");
+    site.publish_numbers(0..600, &[("x-warrener-lane", text("slow"))]);
+    site.await_error("--max-stored");
+    site.warren.says(&format!("drain --yes --to-namespace {}", target.warren.namespace));
+    target.warren.says("resume slow");
+    assert_eq!(site.take_numbers(600), Vec::from_iter(0..600));
+}
+
+#[test]
 fn a_gate_needs_permission_and_is_deleted_only_once_its_messages_have_passed() {
     let site = Site::new("");
     let warren = &site.warren;

@@ -93,7 +93,7 @@ class Fleet:
 def fleet(node, tmp_path_factory):
     warren = Warren(node, tmp_path_factory.mktemp(f"celery-{uuid.uuid4().hex[:8]}"))
     try:
-        asyncio.run(warren.serve())
+        asyncio.run(warren.serve("--allow-queue", "celery-*"))
         fleet = Fleet(warren)
         with fleet.client, fleet.app:
             for pool in POOLS:
@@ -119,6 +119,22 @@ def test_a_duplicate_follows_its_twin_until_that_ends(fleet, name, pool):
     assert fleet.deliveries(first) == len(fleet.runs(name)) == 1
     assert value(fleet.send("plain", name, pool, depth=3)) == [name, 3]
     assert value(first) == [name, 0]
+
+
+def test_plain_tasks_pass_a_gate_once_each_with_their_chains(fleet, name):
+    assert value(fleet.echo.apply_async(["declared"], queue=fleet.queue("solo"))) == "declared"
+    where = "--amqp-url", fleet.warren.node.url, "--namespace", fleet.warren.namespace
+    add = "gate", "add", "tasks", "--to-queue", fleet.queue("solo"), *where
+    subprocess.run([os.environ["WARRENER_BIN"], *add], check=True, capture_output=True)
+    gate = {"exchange": f"{fleet.warren.namespace}.gate.tasks", "routing_key": "any", "declare": []}
+
+    def send(identity, text):
+        first = fleet.echo.s(text).set(headers={"x-deduplication-header": identity}, **gate)
+        return (first | fleet.echo.s()).delay()
+
+    first, twin, other = send(name, {"a": [None]}), send(name, "twin"), send("other", "other")
+    assert (value(first), value(other)) == ({"a": [None]}, "other")
+    assert (fleet.deliveries(first.parent), fleet.deliveries(twin.parent)) == (1, 0)
 
 
 def test_a_success_stays_fresh_and_a_failure_does_not(fleet, name):

@@ -162,8 +162,9 @@ impl Drain<'_> {
         let left = self.move_jobs().await?;
         if left > 0 && !leave_queued {
             bail!(
-                "{} could not be fetched. If workers hold them, stop those. If they are `raw`, in \
-                 queues of your own, or were purged, pass --leave-queued",
+                "{} could not be fetched. If workers hold them, stop those. If a gate has no room \
+                 for them, raise --max-stored. If they are `raw`, in queues of your own, or were \
+                 purged, pass --leave-queued",
                 counted(left, "queued job")
             );
         }
@@ -215,7 +216,8 @@ impl Drain<'_> {
             }
             self.move_kept().await?;
             // In this order, since a job that comes back goes from the first count to the second.
-            let queued = self.source.count(&[State::Queued]).await?;
+            let gated: u64 = self.source.overview().await?.gates.iter().map(|it| it.backlog).sum();
+            let queued = gated + self.source.count(&[State::Queued]).await?;
             let kept = self.source.count(&[State::Held, State::Running]).await?;
             if std::mem::replace(&mut handed, self.counts.moved + self.counts.known) != handed {
                 progressed = Instant::now();

@@ -144,7 +144,12 @@ impl Rules {
     /// Undoes all that the current turn has changed, and then these changes, from last to first.
     pub fn step_down(&mut self, mut undo: Vec<Change>) {
         undo.append(&mut self.works.cx.take_output().undo);
-        undo.iter().rev().for_each(|change| drop(self.follow(change)));
+        for change in undo.iter().rev() {
+            self.follow(change);
+            if let Change::Work(_, Some(work)) = change {
+                self.works.scheduler.on_restored(&self.works.cx, work);
+            }
+        }
     }
 
     /// Leads, with these rows.

@@ -125,6 +125,10 @@ impl<'a> Session<'a> {
         let mut seconds = interval(Timeout::SECOND);
         seconds.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
+            // A leader that begins by writing its state again takes no call until that is done.
+            if let Some(first) = self.first_delivery.take_if(|_| self.replica.takes_messages()) {
+                self.deliver(Some(first.tag), &first);
+            }
             self.timed(Replica::turn);
             self.turn_times.observe(std::mem::take(&mut self.busy));
             self.carry_out_actions().await?;
@@ -195,7 +199,7 @@ impl<'a> Session<'a> {
                 let (at, crowding) = self.last_intake;
                 let has_room =
                     self.publisher.crowding() <= crowding || at.elapsed() > HOLD_CALLS_FOR;
-                has_room && self.replica.takes_messages()
+                has_room && self.first_delivery.is_none() && self.replica.takes_messages()
             }
         }
     }
@@ -278,10 +282,6 @@ impl<'a> Session<'a> {
             let (epoch, stored_bytes) = (self.replica.epoch(), self.replica.store().bytes());
             info!(epoch, stored_bytes, "leading");
             self.note_fast_inbox();
-            self.first_delivery
-                .take()
-                .into_iter()
-                .for_each(|it| self.receive(Arrival::Delivery(it)));
         }
         true
     }

@@ -8,7 +8,7 @@
 //! Numbers are relative to the head's. Of a job's text, only the middle is kept: what it does not
 //! share with the head's sample at either end.
 
-use std::{cmp::Reverse, ops::Range, sync::Arc};
+use std::{borrow::Cow, cmp::Reverse, ops::Range, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
@@ -218,8 +218,8 @@ impl Page {
         let (sample, (text, has_ticket)) = (self.sample(&head), without_ticket(work, held));
         let start = shared(text.iter(), sample.iter());
         let end = shared(text[start.into()..].iter().rev(), sample.iter().rev());
-        let (accepted, due, KeptJob { priority, cost, is_raw, .. }) =
-            (work.accepted(), work.held_until(), held.job.clone());
+        let (accepted, due) = (work.accepted(), work.held_until());
+        let KeptJob { priority, cost, is_raw, .. } = held.job;
         let (token, history) = (difference(work.token, accepted), work.history.clone());
         let rest = Rest {
             since: difference(work.since.0, accepted / 1_000),
@@ -246,12 +246,15 @@ impl Page {
         postcard::take_from_bytes(&self.bytes).ok()
     }
 
-    fn sample(&self, head: &Head<'_>) -> Vec<u8> {
+    fn sample<'a>(&self, head: &Head<'a>) -> Cow<'a, [u8]> {
         if !head.sample.is_empty() {
             return head.sample.into();
         }
         let kind = self.id.section.queue.split_once(".work.").map_or("", |(_, kind)| kind);
-        [r#"{"url":"https://"#, &self.id.lane, r#"/","worker":""#, kind, "\""].concat().into()
+        [r#"{"url":"https://"#, &self.id.lane, r#"/","worker":""#, kind, "\""]
+            .concat()
+            .into_bytes()
+            .into()
     }
 }
 

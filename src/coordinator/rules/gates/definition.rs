@@ -41,10 +41,12 @@ pub(super) fn parse(settings: &Settings, definition: &Definition) -> Result<Gate
 
 pub(super) fn check_target(settings: &Settings, target: &Target) -> Result<(), String> {
     match target {
+        Target::Exchange(name) | Target::Queue(name) if settings.namespace.owns(name) => {
+            Err(format!(
+                "`{name}` is the namespace's own; send the gate to an exchange or a queue of yours"
+            ))
+        }
         Target::Queue(queue) if !settings.allows_queue(queue) => Err(not_allowed(queue)),
-        Target::Exchange(exchange) if settings.namespace.owns(exchange) => Err(format!(
-            "`{exchange}` is the namespace's own; send the gate to an exchange of yours"
-        )),
         Target::Exchange(exchange) if !settings.allows_exchange(exchange) => Err(format!(
             "the coordinator may not publish to `{exchange}`; allow it with `serve --allow-exchange`"
         )),

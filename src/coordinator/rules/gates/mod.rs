@@ -12,9 +12,15 @@ use std::{collections::BTreeMap, sync::Arc};
 pub(super) use definition::describe;
 pub(crate) use io::{Forwarded, GateEffect, GateInput, Observation, Offer};
 
-use super::{context::Context, given::Given, io::Effect, transfer::check_unsealed, works::Works};
+use super::{
+    context::Context,
+    given::Given,
+    io::Effect,
+    transfer::{check_undrained, check_unsealed},
+    works::Works,
+};
 use crate::{
-    coordinator::store::{Change, Gate, Name},
+    coordinator::store::{Change, Gate, Name, Work},
     protocol::{
         Answer, ErrorCode, Json, Key, Refusal, Span, Status, Time, Token, clip,
         gate::Definition,
@@ -43,6 +49,8 @@ struct Progress {
     retry_at: Time,
     forward_error: Option<String>,
     intake_error: Option<String>,
+    /// How many of the messages that were last offered have had to stay in the queue.
+    untaken: usize,
     observed: Option<Observation>,
     totals: GateTotals,
 }
@@ -56,6 +64,7 @@ impl Default for Progress {
             retry_at: Time(0),
             forward_error: None,
             intake_error: None,
+            untaken: 0,
             observed: None,
             totals: GateTotals::default(),
         }
@@ -161,7 +170,7 @@ impl Gates {
                 (true, false) => GateState::Open,
                 (true, true) => GateState::Removed,
             };
-            let held = works.gated.count(name);
+            let (held, backlog) = (works.gated.count(name), backlog + progress.untaken as u64);
             // A failure says nothing any more once its messages have been cancelled.
             let is_stuck = held > 0 || progress.retry_at == Time::NEVER;
             let forward_error = progress.forward_error.clone().filter(|_| is_stuck);
@@ -190,7 +199,8 @@ impl Progress {
     fn take(&mut self, works: &mut Works, name: &str, offers: &[Offer]) -> GateEffect {
         let (mut count, mut refused) = (0, Vec::new());
         let room = OUTBOX_JOBS.saturating_sub(works.gated.due(name).len());
-        self.intake_error = check_unsealed(&works.cx).err().map(|refusal| refusal.message);
+        // A drain moves what is taken while it lasts.
+        self.intake_error = check_undrained(&works.cx).err().map(|refusal| refusal.message);
         for offer in offers.iter().take(room) {
             if self.intake_error.is_some() || works.cx.is_turn_full() {
                 break;
@@ -212,6 +222,7 @@ impl Progress {
             count += 1;
         }
         self.totals.refused += refused.len() as u64;
+        self.untaken = offers.len() - count;
         GateEffect::Taken { count, refused }
     }
 
@@ -228,7 +239,9 @@ impl Progress {
     fn next_batch(&mut self, works: &Works, name: &str) -> Vec<Json> {
         let (mut jobs, mut bytes) = (Vec::new(), 0);
         for (accepted, key) in works.gated.due(name).take(self.batch_jobs) {
-            if let Some(job) = works.get(key).job().filter(|_| bytes < BATCH_BYTES) {
+            if bytes >= BATCH_BYTES {
+                break;
+            } else if let Some(job) = works.cx.store.work(&key).as_deref().and_then(Work::job) {
                 bytes += job.text.len();
                 jobs.push(job.text.clone());
                 self.in_flight.push((accepted, key));

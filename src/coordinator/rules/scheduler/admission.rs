@@ -88,8 +88,7 @@ impl Scheduler {
         let (lane, policy) = (&job.route.lane, Policy::of_job(cx, job));
         let backlog = self.lanes.get(lane);
         let has_slot = backlog.is_none_or(|backlog| {
-            let first =
-                policy.is_ordered().then(|| backlog.job_after(&cx.store.frontier, lane, None));
+            let first = policy.is_ordered().then(|| backlog.oldest_job(&cx.store.frontier, lane));
             backlog.has_slot(&policy, &job.route.queue, 0)
                 && first.flatten().is_none_or(|(first, _)| first >= work.accepted())
         });

@@ -129,16 +129,24 @@ impl Backlog {
         self.tally.jobs == 0 && self.activity().running.is_empty()
     }
 
-    /// The lane's next job in order of acceptance, whatever its stage.
-    pub fn job_after(
-        &self,
-        frontier: &Frontier,
+    /// The lane's jobs in order of acceptance, whatever their stage.
+    pub fn jobs_after<'a>(
+        &'a self,
+        frontier: &'a Frontier,
         lane: &Name,
         after: Option<(Token, Key)>,
-    ) -> Option<(Token, Key)> {
-        let mut unpaged =
-            self.activity().unpaged.range((after.map_or(Unbounded, Excluded), Unbounded));
-        unpaged.next().copied().into_iter().chain(frontier.next_in_lane(lane, after)).min()
+    ) -> impl Iterator<Item = (Token, Key)> + use<'a> {
+        let unpaged = self.activity().unpaged.range((after.map_or(Unbounded, Excluded), Unbounded));
+        let (mut unpaged, mut paged) =
+            (unpaged.copied().peekable(), frontier.in_lane(lane, after).peekable());
+        std::iter::from_fn(move || {
+            let next_paged = paged.peek().copied();
+            unpaged.next_if(|job| next_paged.is_none_or(|it| *job < it)).or_else(|| paged.next())
+        })
+    }
+
+    pub fn oldest_job(&self, frontier: &Frontier, lane: &Name) -> Option<(Token, Key)> {
+        self.jobs_after(frontier, lane, None).next()
     }
 
     /// The waiting job that goes next, unless the lane is ordered.

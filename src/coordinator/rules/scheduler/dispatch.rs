@@ -42,8 +42,8 @@ impl Scheduler {
     pub fn publish_mode(&mut self, cx: &Context, job: &KeptJob) -> Option<PublishMode> {
         let Route { lane, queue: name } = &job.route;
         let line = self.lanes.get(lane).and_then(|backlog| backlog.line(name));
-        if line.is_some_and(|line| line.waiting.jobs > 0) || !Policy::of_job(cx, job).is_unlimited()
-        {
+        let is_behind = line.is_some_and(|line| line.waiting.jobs > 0);
+        if is_behind || self.cancelling.contains(lane) || !Policy::of_job(cx, job).is_unlimited() {
             return None;
         }
         let queue = self.queues.get_mut(name);
@@ -141,9 +141,12 @@ impl Scheduler {
         let waiting_job = || {
             let backlog = self.lanes.get(&route.lane).filter(|_| policy.paused_until.is_none())?;
             let line = backlog.line(&route.queue)?;
-            backlog.has_slot(policy, &route.queue, line.dispatched.into()).then_some(())?;
+            // Nothing paces a gate's jobs after this, so all that wait for its target pass at once.
+            let is_ahead = |rate| f64::from(line.dispatched) >= rate && cx.is_gate(&route.queue);
+            let has_slot = backlog.has_slot(policy, &route.queue, line.dispatched.into());
+            (has_slot && !policy.limits.rate.is_some_and(is_ahead)).then_some(())?;
             let key = match policy.is_ordered() {
-                true => backlog.job_after(&cx.store.frontier, &route.lane, None)?.1,
+                true => backlog.oldest_job(&cx.store.frontier, &route.lane)?.1,
                 false => backlog.first_waiting(&cx.store.frontier, route)?,
             };
             let work = cx.store.work(&key)?;

@@ -94,8 +94,8 @@ impl Scheduler {
         match change {
             Change::Lane(lane, row) => {
                 self.set_lane_timer(cx, lane);
-                self.cancelling
-                    .extend(row.as_ref().and_then(|row| row.cancellation).map(|_| lane.clone()));
+                let is_cancelled = row.as_ref().is_some_and(|row| row.cancellation.is_some());
+                include(&mut self.cancelling, lane.clone(), is_cancelled);
                 self.wake(cx, lane);
             }
             Change::Breaker(id, _) => {
@@ -156,16 +156,15 @@ impl Scheduler {
     }
 
     /// The jobs that are kept, lane by lane, and each lane's in order of acceptance.
-    pub fn jobs_after(
-        &self,
-        cx: &Context,
+    pub fn jobs_after<'a>(
+        &'a self,
+        cx: &'a Context,
         after: Option<(Name, Token, Key)>,
     ) -> impl Iterator<Item = (Name, Token, Key)> {
         let (first, accepted, key) = after.unwrap_or((Name::default(), 0, Key::MIN));
         self.lanes.iter_from(Bound::Included(&first)).flat_map(move |(lane, backlog)| {
-            let next = move |after| backlog.job_after(&cx.store.frontier, lane, after);
             let from = (*lane == first).then_some((accepted, key));
-            let jobs = std::iter::successors(next(from), move |last| next(Some(*last)));
+            let jobs = backlog.jobs_after(&cx.store.frontier, lane, from);
             jobs.map(|(accepted, key)| (lane.clone(), accepted, key))
         })
     }

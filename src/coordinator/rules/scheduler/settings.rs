@@ -7,7 +7,7 @@ use super::{
 use crate::{
     coordinator::{
         rules::context::Context,
-        store::{Advisory, Cancellation, Change, Lane, Limits, Name, Pause, Retired},
+        store::{Advisory, Cancellation, Change, Lane, Limits, Name, Pause, Retired, Work},
     },
     protocol::{
         Answer, Event, Key, LimitChange, Refusal, Setting, Span, Time, Token, check_name,
@@ -90,10 +90,16 @@ impl Scheduler {
         cancellation.is_some_and(|cancellation| accepted <= cancellation.through)
     }
 
+    /// A leader that steps down may have finished a lane's cancellation in a turn that is undone.
+    pub fn on_restored(&mut self, cx: &Context, work: &Work) {
+        let lane = work.job().map(|job| &job.route.lane);
+        let lane = lane.filter(|lane| self.is_cancelled(cx, lane, work.accepted()));
+        self.cancelling.extend(lane.cloned());
+    }
+
     pub(super) fn next_cancelled(&mut self, cx: &Context) -> Option<Key> {
         let lane = self.cancelling.first()?;
-        let oldest =
-            self.lanes.get(lane).and_then(|it| it.job_after(&cx.store.frontier, lane, None));
+        let oldest = self.lanes.get(lane).and_then(|it| it.oldest_job(&cx.store.frontier, lane));
         let key =
             oldest.filter(|(accepted, _)| self.is_cancelled(cx, lane, *accepted)).map(|it| it.1);
         if key.is_none() {

@@ -151,8 +151,10 @@ fn a_lanes_rate_pause_and_budget_hold_and_stop_no_other_lane() {
     assert_eq!(script.offer(&messages(201, json!({"lane": "slow"}))), (201, vec![200]));
     script.offer(&[message("free", json!({}))]);
     assert_eq!(script.pass(), ["0", "free"]);
-    script.wait("3500ms");
-    assert_eq!(script.pass(), numbers(1..4));
+    for number in 1..4 {
+        script.wait("1100ms");
+        assert_eq!(script.pass(), [number.to_string()]);
+    }
     script.call("ok", json!({"op": "pause", "lane": "slow"}));
     script.limit("slow", json!({"rate": null}));
     script.wait("1h");
@@ -162,13 +164,14 @@ fn a_lanes_rate_pause_and_budget_hold_and_stop_no_other_lane() {
 }
 
 #[test]
-fn a_stuck_target_lets_only_a_window_of_a_limited_lane_gather() {
+fn a_stuck_target_lets_only_a_seconds_worth_of_a_limited_lane_gather() {
     let mut script = with_gate(settings());
+    script.consumers = 1;
     script.limit("slow", json!({"rate": 10}));
     script.offer(&messages(1_000, json!({"lane": "slow"})));
     script.wait("10m");
     let passed = script.pass();
-    assert!(passed == numbers(0..passed.len()) && (64..70).contains(&passed.len()), "{passed:?}");
+    assert!(passed == numbers(0..passed.len()) && (10..=11).contains(&passed.len()), "{passed:?}");
 }
 
 #[test]
@@ -178,6 +181,7 @@ fn messages_stay_in_the_broker_while_the_store_is_full_or_the_target_is_behind()
     let (taken, refused) = script.offer(&all[..500]);
     assert!((1..500).contains(&taken) && refused.is_empty());
     assert!(script.listed_gate()["error"].as_str().unwrap().contains("--max-stored"));
+    assert_eq!(script.listed_gate()["backlog"], 500 - taken);
     assert_eq!(script.pass(), numbers(0..taken));
     assert_eq!(script.offer(&all[taken..=taken]).0, 1);
 
@@ -209,6 +213,7 @@ fn a_gate_reaches_only_what_is_allowed_and_no_call_makes_one_of_its_jobs() {
         ("to", "other.admin"),
         ("to", "other.gate.g"),
         ("to_queue", "warrener.gate.g"),
+        ("to_queue", "warrener.work.mail"),
         ("to_queue", "other.rpc"),
     ] {
         let answer = script.call("error", json!({"op": "add_gate", "name": "h", field: name}));

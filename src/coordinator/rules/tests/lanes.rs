@@ -1,7 +1,10 @@
 use serde_json::{Value, json};
 
 use super::Script;
-use crate::coordinator::rules::Settings;
+use crate::{
+    coordinator::rules::{Envelope, Input, Settings},
+    protocol::Span,
+};
 
 #[test]
 fn a_flooded_lane_takes_turns_with_a_small_one() {
@@ -186,6 +189,31 @@ fn a_cancelled_lane_loses_every_job_wherever_it_is_and_takes_new_ones() {
         ran.sort();
         assert_eq!(ran, [r#""calm:0""#, r#""trap:7""#]);
     }
+}
+
+#[test]
+fn a_cancelled_job_is_not_published_if_it_comes_due_first_or_its_turn_is_undone() {
+    let cancelled = |is_undone: bool| {
+        let mut script = Script::new();
+        for number in 0..50 {
+            let delay = 100 - number;
+            script.submit(json!({"url": number.to_string(), "lane": "trap", "delay": delay}));
+        }
+        let call = json!({"op": "cancel_lane", "lane": "trap"}).to_string();
+        let envelope = Envelope { reply_to: None, correlation_id: None, is_admin: true };
+        script.rules.apply(Input::Calls(envelope, Some(call.as_bytes())), script.now);
+        script.rules.works.cx.take_output();
+        if is_undone {
+            let undo = script.rules.end_turn(script.now).undo;
+            script.rules.step_down(undo);
+            script.rules.lead(2, script.now);
+        } else {
+            script.now = script.now + Span::seconds(200);
+        }
+        script.wait("1s");
+        (script.queue.len(), script.states()["held"].as_u64().unwrap_or(0))
+    };
+    assert_eq!([cancelled(false), cancelled(true)], [(0, 0); 2]);
 }
 
 #[test]

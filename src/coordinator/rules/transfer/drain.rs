@@ -133,6 +133,10 @@ pub(crate) fn check_unsealed(cx: &Context) -> Result<(), Refusal> {
     current(cx).filter(|_| cx.is_sealed()).map_or(Ok(()), |drain| Err(closed(cx, &drain)))
 }
 
+pub(crate) fn check_undrained(cx: &Context) -> Result<(), Refusal> {
+    if cx.store.notes.contains_key(FINISHED) { check_unsealed(cx) } else { Ok(()) }
+}
+
 /// Its code is `full`, because on that one no caller gives up a job.
 pub(super) fn closed(cx: &Context, Drain { to, phase }: &Drain) -> Refusal {
     let is = if *phase == Phase::Finished { "has been" } else { "is being" };

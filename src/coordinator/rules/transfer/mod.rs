@@ -7,7 +7,7 @@ mod pages;
 #[cfg(test)]
 mod tests;
 
-pub(super) use drain::check_unsealed;
+pub(super) use drain::{check_undrained, check_unsealed};
 use pages::{cursor, listed, position};
 
 use super::Rules;

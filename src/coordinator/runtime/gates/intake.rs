@@ -91,7 +91,9 @@ impl Intake<'_> {
             };
             bytes += match &offer {
                 Ok(job) => job.len(),
-                Err(_) => message.as_ref().map_or(0, |message| message.body.len()),
+                Err(_) => message.as_ref().map_or(0, |message| {
+                    message.body.len() + message.encoded_properties().map_or(0, |it| it.len())
+                }),
             };
             batch.push(Arrived { tag, message, offer });
             let has_room = batch.len() < BATCH_MESSAGES && bytes < BATCH_BYTES;

@@ -62,20 +62,28 @@ impl Frontier {
         ))
     }
 
-    /// The lane's next work in order of acceptance.
-    pub fn next_in_lane(&self, lane: &Name, after: Option<(Token, Key)>) -> Option<(Token, Key)> {
+    /// The lane's works in order of acceptance.
+    pub fn in_lane(
+        &self,
+        lane: &Name,
+        after: Option<(Token, Key)>,
+    ) -> impl Iterator<Item = (Token, Key)> + use<'_> {
         let first = self.order.range(start_of(lane, &Name::default())..).next();
         let sections = iter::successors(first.map(|(id, _)| id), |id| {
             let end = PageId { from: Token::MAX, ..(*id).clone() };
             self.order.range((Excluded(end), Unbounded)).next().map(|(id, _)| id)
         });
-        let next_in = |id: &PageId| {
+        let sections = sections.take_while(|id| id.lane == *lane).map(|id| {
             let from = PageId { from: after.map_or(0, |(accepted, _)| accepted), ..id.clone() };
             let pages = self.pages_from(from).take_while(|page| is_same_section(&page.id, id));
-            let mut works = pages.flat_map(Page::entries).map(|entry| (entry.accepted, entry.key));
-            works.find(|work| Some(*work) > after)
-        };
-        sections.take_while(|id| id.lane == *lane).filter_map(next_in).min()
+            let works = pages.flat_map(Page::entries).map(|entry| (entry.accepted, entry.key));
+            works.filter(move |work| Some(*work) > after).peekable()
+        });
+        let mut sections = Vec::from_iter(sections);
+        iter::from_fn(move || {
+            let heads = sections.iter_mut().filter_map(|works| Some((*works.peek()?, works)));
+            heads.min_by_key(|(head, _)| *head)?.1.next()
+        })
     }
 
     pub(super) fn bytes(&self) -> u64 {

@@ -67,11 +67,10 @@ fn it_behaves_as_a_map_in_each_of_its_orders() {
         let first =
             new.map(|(key, it)| (Reverse(it.job().unwrap().priority), it.accepted(), *key)).min();
         assert_eq!(frontier.first_new(&route), first);
-        let next = |after| frontier.next_in_lane(&route.lane, after);
-        let listed = iter::successors(next(None), |last| next(Some(*last)));
-        assert!(
-            listed.eq(in_lane().map(|(key, it)| (it.accepted(), *key)).collect::<BTreeSet<_>>())
-        );
+        let ordered = BTreeSet::from_iter(in_lane().map(|(key, it)| (it.accepted(), *key)));
+        let next = |after| frontier.in_lane(&route.lane, after).next();
+        assert!(iter::successors(next(None), |last| next(Some(*last))).eq(ordered.clone()));
+        assert!(frontier.in_lane(&route.lane, None).eq(ordered));
         let next =
             |after: Option<&Page>| frontier.pages_after(after.map(Page::end).as_ref()).next();
         let swept = iter::successors(next(None), |last| next(Some(last)))

@@ -207,9 +207,10 @@ class Once(Task):  # type: ignore[misc]
         again = self.signature_from_request(countdown=max(seconds, shortest), add_to_parent=False)
         try:
             self._publish(again.args, again.kwargs, again.options, ours)
-        except OperationalError as error:
-            if self.acks_late:
+        except Exception as error:
+            if self.acks_late and isinstance(error, OperationalError):
                 raise Reject(error, requeue=True) from error
+            _abandon(self, self.request)
             raise
 
     def _publish(
