@@ -33,7 +33,11 @@ class GateTraffic:
         while time.monotonic() < end:
             await asyncio.sleep(1 / _PER_SECOND)
             # Any failure means a new connection. One that is lost can also cancel its publish.
-            await asyncio.gather(self._send_until(end), return_exceptions=True)
+            sending = asyncio.create_task(self._send_until(end))
+            sending.add_done_callback(lambda it: it.cancelled() or it.exception())
+            # aiormq can wait for ever to close a connection that a partition has silenced.
+            await asyncio.wait([sending], timeout=end - time.monotonic() + 3 * _ANSWER_SECONDS)
+            sending.cancel()
 
     async def read(self) -> list[int]:
         """All that has passed, in order, once the rest is there or nothing more comes."""

@@ -104,13 +104,16 @@ async fn two_workers_run_thousands_of_jobs_once_each_and_ack_them_all() {
     }
     client.submit_all(&jobs).await.unwrap();
     eventually("all have run", || seen.lock().unwrap().len() >= jobs.len());
+    // A channel keeps acks back while its queue is behind, and drops them if it then closes.
+    client.submit("last").await.unwrap();
+    client.result("last").await.unwrap();
     stop.close();
     for worker in workers {
         soon(worker).await.unwrap().unwrap();
     }
     let seen = std::mem::take(&mut *seen.lock().unwrap());
-    assert_eq!((seen.len(), BTreeSet::from_iter(&seen).len()), (3_000, 3_000));
-    assert_eq!(client.stats().await.unwrap()[&State::Done], 3_000);
+    assert_eq!((seen.len(), BTreeSet::from_iter(&seen).len()), (3_001, 3_001));
+    assert_eq!(client.stats().await.unwrap()[&State::Done], 3_001);
     assert_eq!(warren.caller().depth(&warren.name("work.default")), Some(0));
 }
 

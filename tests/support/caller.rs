@@ -63,7 +63,7 @@ impl Caller {
 
     pub fn try_connect(url: &str, namespace: &str) -> lapin::Result<Caller> {
         let reply_queue = format!("{namespace}.reply.{:016x}", fastrand::u64(..));
-        let (connection, channel) = block_on(async {
+        let opening = async {
             let (properties, io) =
                 (ConnectionProperties::default(), async_rs::Runtime::tokio_current());
             let connection = Connection::connect_with_runtime(url, properties, io).await?;
@@ -74,7 +74,10 @@ impl Caller {
                 .queue_declare(reply_queue.as_str().into(), exclusive, FieldTable::default())
                 .await?;
             lapin::Result::Ok((connection, channel))
-        })?;
+        };
+        // lapin can wait for ever if the node is killed meanwhile.
+        let opened = block_on(async { tokio::time::timeout(PATIENCE / 4, opening).await });
+        let (connection, channel) = opened.map_err(std::io::Error::from)??;
         let namespace = namespace.into();
         let caller = Caller { connection, channel, reply_queue, namespace, mail: Arc::default() };
         caller.hear_answers_on(&caller.reply_queue);

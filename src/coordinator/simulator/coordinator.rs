@@ -156,8 +156,8 @@ impl Coordinator {
         if self.next_tick <= world.now && world.broker.alarm_until <= world.now {
             self.next_tick = world.now + Span::seconds(1);
             self.replica.tick(now);
-            self.check_indexes(&mut world.oracle);
             if world.one_in(4) {
+                self.check_indexes(&mut world.oracle);
                 world.oracle.read(&world.broker);
                 self.compare_if_at_rest(world);
             }

@@ -65,6 +65,9 @@ impl Oracle {
     }
 
     pub fn read(&mut self, broker: &Broker) {
+        if self.messages_read == broker.stream.len() {
+            return;
+        }
         let waiting = broker.copies.iter().rev().filter(|copy| !copy.was_delivered);
         self.facts.undelivered = waiting.map(|copy| (copy.key, copy.published)).collect();
         for (offset, bytes) in &broker.stream[self.messages_read..] {
