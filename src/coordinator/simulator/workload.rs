@@ -29,8 +29,9 @@ pub(super) struct Profile {
 impl Profile {
     pub fn of(seed: u64) -> Profile {
         let fault_odds = [None, Some(200), Some(40), Some(10)][(seed % 4) as usize];
-        let [has_floods, has_small_store, has_short_queued_for] =
-            [0, 1, 2].map(|it| seed % 7 == it);
+        // A run with floods takes six times as long as another.
+        let has_floods = seed.is_multiple_of(21);
+        let [has_small_store, has_short_queued_for] = [1, 2].map(|it| seed % 7 == it);
         Profile { fault_odds, has_floods, has_small_store, has_short_queued_for }
     }
 

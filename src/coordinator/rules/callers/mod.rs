@@ -51,6 +51,8 @@ struct Caller {
     waits: BTreeSet<WaiterId>,
     unreachable_since: Option<Time>,
     found_dead: bool,
+    /// No probe has found it alive since [`Callers::doubt`].
+    is_doubted: bool,
     probe: Option<Probe>,
     /// Something has come up since the probe in flight was sent.
     probe_again: bool,
@@ -120,6 +122,17 @@ impl Callers {
         }
     }
 
+    /// In a cluster that has split, a caller's calls can arrive while no answer reaches it. It then
+    /// seems to die with each job that it asks for, though it begins none.
+    pub fn doubt(&mut self, cx: &mut Context, name: &Name) {
+        self.callers.get_mut(name).into_iter().for_each(|caller| caller.is_doubted = true);
+        self.probe(cx, name);
+    }
+
+    pub fn is_doubted(&self, name: &Name) -> bool {
+        self.callers.get(name).is_some_and(|caller| caller.is_doubted)
+    }
+
     pub fn probe_everyone(&mut self, cx: &mut Context) {
         let callers: Vec<Name> = self.callers.keys().cloned().collect();
         callers.iter().for_each(|caller| self.probe(cx, caller));
@@ -147,6 +160,7 @@ impl Callers {
         caller.unreachable_since = (liveness == Liveness::Unreachable).then_some(since);
         let pause = match liveness {
             Liveness::Alive => {
+                caller.is_doubted = false;
                 if caller.probe_again {
                     self.probe(cx, name);
                 }

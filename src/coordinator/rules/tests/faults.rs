@@ -44,6 +44,18 @@ fn a_worker_that_reports_after_its_death_had_only_lost_its_connection() {
 }
 
 #[test]
+fn workers_that_no_answer_reaches_make_no_job_dead() {
+    let mut script = Script::new();
+    script.submit(job("innocent"));
+    for worker in (0..20).map(|number| number.to_string()) {
+        script.kill(&worker);
+        script.begin(&worker).unwrap();
+        script.wait("10s");
+    }
+    assert_eq!(script.begin("sound").unwrap().answer["crashes"], 1);
+}
+
+#[test]
 fn lanes_and_schedules_go_on_after_a_clock_that_was_an_hour_ahead() {
     for fails_over in [true, false] {
         let mut script = Script::new();

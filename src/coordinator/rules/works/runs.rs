@@ -106,7 +106,11 @@ impl Works {
                     Timing::Ready | Timing::AfterWait => RunMode::Usual,
                 };
                 let run = Run { claim: claim(asker, until), job, skipped: false, mode };
+                let (caller, has_crashed) = (run.claim.caller.clone(), work.history().crashes > 0);
                 self.enter(key, work, Stage::Running(Box::new(run)));
+                if has_crashed {
+                    self.callers.doubt(&mut self.cx, &caller);
+                }
                 self.cx.totals.started += 1;
                 return Ok(answer);
             }
@@ -209,8 +213,8 @@ impl Works {
         if run.mode == RunMode::NotKept {
             return self.free(key, work);
         }
-        // Nobody knows whether a job that was claimed early had begun, so that death is not counted.
-        let is_counted = run.mode != RunMode::Early;
+        // A death is not counted if the job may never have begun.
+        let is_counted = run.mode != RunMode::Early && !self.callers.is_doubted(&run.claim.caller);
         let crashes = work.history().crashes + u32::from(is_counted);
         work.history_mut().crashes = crashes;
         work.history_mut().crashed_run = Some(work.token);
