@@ -86,9 +86,11 @@ impl Model {
             self.lane_activity.extend(lane.map(|lane| (lane, clock)));
         }
         if let Some(claim) = new.claim().filter(|_| !is_same_claim) {
-            ensure(self.claims.keys().last() < Some(&new.token), "a token did not rise")?;
-            ensure(old.state() != new.state(), "a work was given a second holder")?;
+            let has_risen = self.claims.keys().last() < Some(&new.token);
+            // First, since turns are applied again after a power cut, and breaches then ignored.
             self.claims.insert(new.token, (key, claim.caller.clone()));
+            ensure(has_risen, "a token did not rise")?;
+            ensure(old.state() != new.state(), "a work was given a second holder")?;
         }
         if matches!(old.state(), State::Queued | State::Held | State::Running)
             && new.state() == State::Absent

@@ -107,7 +107,8 @@ pub(super) fn make_call(caller: &mut Caller, world: &mut World) {
 
 /// Ends all that would otherwise go on for ever.
 pub(super) fn wind_down(caller: &mut Caller, world: &mut World) {
-    if !caller.is_idle() {
+    // After a power cut the oracle may know a group that is lost, and closing it would make another.
+    if !caller.is_idle() || world.oracle.is_cut() {
         return;
     }
     for row in world.oracle.unfinished() {
