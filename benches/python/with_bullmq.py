@@ -1,6 +1,7 @@
 """No-op jobs on BullMQ, with deduplication on. Takes their number and Redis's port."""
 
 import asyncio
+import os
 import sys
 import time
 
@@ -26,9 +27,8 @@ async def main(count: int, port: int) -> None:
         await queue.addBulk([job(number) for number in range(first, min(count, first + 1_000))])
     while len(done) < count:
         await asyncio.sleep(0.05)
-    print(count / (time.monotonic() - began))
-    await worker.close()
-    await queue.close()
+    print(count / (time.monotonic() - began), flush=True)
+    os._exit(0)  # Its Redis is thrown away, so nothing waits for a clean close.
 
 
-asyncio.run(main(int(sys.argv[1]), int(sys.argv[2])))
+asyncio.run(asyncio.wait_for(main(int(sys.argv[1]), int(sys.argv[2])), 120))

@@ -6,6 +6,7 @@ import random
 import signal
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from . import network
@@ -39,7 +40,7 @@ _SECONDS = {"kill": (0, 2), "freeze": (1, 12), "cut": (0, 0), "alarm": (2, 8), "
 _SECONDS |= dict.fromkeys(_PARTITIONS, (2, 14))
 # On both sides of the minute past which a coordinator takes a clock to be wrong.
 _CLOCK_AHEAD_SECONDS = (-90, -30, 30, 90)
-_REJOIN_SECONDS = 120
+_REJOIN_SECONDS = 45
 _CONNECT_SECONDS = 3
 # They take turns, since a coordinator that lives through a cut knows more than the stream does.
 _POWER_CUTS = ("power cut of nodes and coordinators", "power cut of nodes")
@@ -137,7 +138,7 @@ class Saboteur:
                 node.kill()
             for actor in running:
                 actor.kill()
-            await asyncio.to_thread(_boot_without_unsynced_data, self._nodes)
+            await asyncio.to_thread(_restart, self._nodes, Node.cut_power)
             for actor in running:
                 actor.start()
             victims = tuple(worker.name for worker in self._actors["worker"])
@@ -200,19 +201,27 @@ class Saboteur:
 
 
 def _await_whole_cluster(nodes: list[Node]) -> None:
-    """Until each node runs, and sees all the others."""
-    check = "{rabbit:is_running(), length(rabbit_nodes:all_running())}."
+    """RabbitMQ 3 can stay split for good. Then the smaller side is restarted, as its docs say."""
     deadline = time.monotonic() + _REJOIN_SECONDS
-    for node in nodes:
-        while time.monotonic() < deadline:
-            with contextlib.suppress(RuntimeError):
-                if node.control("eval", check).strip() == f"{{true,{len(nodes)}}}":
-                    break
-            time.sleep(1)
+    while min(seen := [_nodes_seen_by(node) for node in nodes]) < len(nodes):
+        if time.monotonic() > deadline:
+            kept = seen.index(max(seen))
+            apart = [node for at, node in enumerate(nodes) if at != kept and seen[at] == min(seen)]
+            _restart(apart, Node.kill)
+            return
+        time.sleep(1)
 
 
-def _boot_without_unsynced_data(nodes: list[Node]) -> None:
-    for step in (Node.cut_power, Node.start, Node.await_start):
+def _nodes_seen_by(node: Node) -> int:
+    check = "case rabbit:is_running() of true -> length(rabbit_nodes:all_running()); _ -> 0 end."
+    try:
+        return int(node.control("eval", check))
+    except RuntimeError:
+        return 0
+
+
+def _restart(nodes: list[Node], stop: Callable[[Node], object]) -> None:
+    for step in (stop, Node.start, Node.await_start):
         for node in nodes:
             step(node)
 

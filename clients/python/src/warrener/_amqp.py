@@ -8,7 +8,6 @@ import math
 import os
 import re
 import ssl
-import struct
 import time
 import weakref
 from collections.abc import AsyncIterator, Callable
@@ -17,20 +16,15 @@ from typing import Any, cast
 
 import aio_pika
 import aiormq
-import pamqp.frame
 from aiormq.connection import TCPTransportFactory, TLSTransportFactory, TransportFactory
 from yarl import URL
 
 from ._errors import Denied, Error, Unreachable
+from ._frames import Frames, Message
 
 _REPLY_SECONDS = 15
 _CLOSE_SECONDS = 2
 _REPLY_QUEUE_BYTES = 256 << 20
-_METHOD, _CONTENT_HEADER, _CONTENT_BODY = 1, 2, 3
-_BLOCKED = struct.pack(">I", aiormq.spec.Connection.Blocked.index)
-_UNBLOCKED = struct.pack(">I", aiormq.spec.Connection.Unblocked.index)
-_RETURN = struct.pack(">I", aiormq.spec.Basic.Return.index)
-_NOT_ALLOWED = struct.pack(">IH", aiormq.spec.Connection.Close.index, 530)
 
 
 class Lost(Unreachable):
@@ -98,56 +92,6 @@ def _cause(closing: asyncio.Future[Any]) -> Error:
     return _translate(None if closing.cancelled() else closing.exception())
 
 
-class _FrameFilter:
-    """Drops the message properties that pamqp cannot read, such as a binary correlation id.
-
-    Otherwise one such message would end this connection, and each one after it. It also notes
-    the broker's alarms, and why it refuses a virtual host, which aiormq does not expose. And it
-    takes returned messages, which aiormq would log with their bodies.
-    """
-
-    def __init__(self, reader: asyncio.StreamReader, on_return: Callable[[str], None]) -> None:
-        self.is_blocked = False
-        self.refusal = ""
-        self._reader = reader
-        self._frame = b""
-        self._on_return = on_return
-        self._returning: set[int] = set()
-
-    def at_eof(self) -> bool:
-        return not self._frame and self._reader.at_eof()
-
-    async def readexactly(self, count: int) -> bytes:
-        while len(self._frame) < count:
-            self._frame += await self._next_frame()
-        taken, self._frame = self._frame[:count], self._frame[count:]
-        return taken
-
-    async def _next_frame(self) -> bytes:
-        head = await self._reader.readexactly(7)
-        kind, channel, size = struct.unpack(">BHI", head)
-        rest = await self._reader.readexactly(size + 1)
-        if kind == _METHOD and rest.startswith(_RETURN):
-            self._returning.add(channel)
-            self._on_return(cast(Any, pamqp.frame.unmarshal(head + rest)[2]).routing_key)
-            return b""
-        if kind in (_CONTENT_HEADER, _CONTENT_BODY) and channel in self._returning:
-            return b""
-        if kind == _METHOD:
-            self._returning.discard(channel)
-        if kind == _METHOD and rest.startswith((_BLOCKED, _UNBLOCKED)):
-            self.is_blocked = rest.startswith(_BLOCKED)
-        if kind == _METHOD and rest.startswith(_NOT_ALLOWED):
-            self.refusal = rest[7 : 7 + rest[6]].decode(errors="replace")
-        if kind == _CONTENT_HEADER:
-            try:
-                pamqp.frame.unmarshal(head + rest)
-            except Exception:
-                # Class, weight and body size stay; no property is flagged.
-                return struct.pack(">BHI12sH", kind, channel, 14, rest, 0) + rest[-1:]
-        return head + rest
-
-
 _writers: weakref.WeakSet[asyncio.StreamWriter] = weakref.WeakSet()
 
 
@@ -167,7 +111,7 @@ os.register_at_fork(after_in_child=_drop_inherited_sockets)
 class _Socket(TransportFactory):
     def __init__(self, on_return: Callable[[str], None]) -> None:
         self._on_return = on_return
-        self.frames: _FrameFilter | None = None
+        self.frames: Frames | None = None
         self._writer: asyncio.StreamWriter | None = None
 
     async def create(
@@ -176,7 +120,7 @@ class _Socket(TransportFactory):
         factory = TLSTransportFactory() if url.scheme == "amqps" else TCPTransportFactory()
         reader, self._writer = await factory.create(url, **kwargs)
         _writers.add(self._writer)
-        self.frames = _FrameFilter(reader, self._on_return)
+        self.frames = Frames(reader, self._on_return)
         return cast(asyncio.StreamReader, self.frames), self._writer
 
     def abort(self) -> None:
@@ -217,7 +161,8 @@ class Connection:
     async def channel(self, on_end: Callable[[], object] = lambda: None) -> "Channel":
         async with _broker_call():
             outer = await self._inner.channel(publisher_confirms=False)
-            return Channel(outer, await outer.get_underlay_channel(), on_end)
+            assert self._socket.frames
+            return Channel(outer, await outer.get_underlay_channel(), self._socket.frames, on_end)
 
     def end(self, cause: Error) -> None:
         if not self.ended.done():
@@ -241,11 +186,12 @@ class Channel:
         self,
         outer: aio_pika.abc.AbstractChannel,
         inner: aiormq.abc.AbstractChannel,
+        frames: Frames,
         on_end: Callable[[], object],
     ) -> None:
         self.cause: Error | None = None
         """Set once the channel has closed, or the broker has cancelled its consumer."""
-        self._outer, self._inner, self._on_end = outer, inner, on_end
+        self._outer, self._inner, self._frames, self._on_end = outer, inner, frames, on_end
         # Delivery tags, oldest first.
         self._unsettled: dict[int, None] = {}
         self._acks: list[int] = []
@@ -285,18 +231,25 @@ class Channel:
     async def consume(
         self, queue: str, tag: str, receive: Callable[["Delivery"], None], prefetch: int | None
     ) -> None:
-        """Without `prefetch`, deliveries need no ack."""
+        """Without `prefetch`, deliveries are answers: they have an id, and need no ack."""
 
-        async def deliver(message: aiormq.abc.DeliveredMessage) -> None:
-            correlation_id = message.header.properties.correlation_id
-            if prefetch and message.delivery_tag:
-                self._unsettled[message.delivery_tag] = None
-            receive(Delivery(message.body, correlation_id, self, message.delivery_tag))
+        def deliver(message: Message) -> None:
+            if self.cause:
+                return
+            body = b"".join(message.parts)
+            if prefetch:
+                self._unsettled[message.tag] = None
+                receive(Delivery(body, None, self, message.tag))
+            else:
+                receive(Delivery(body, message.correlation_id(), self, None))
 
+        self._frames.consumers[self._inner.number] = deliver
         async with _broker_call():
             if prefetch:
                 await self._inner.basic_qos(prefetch_count=prefetch)
-            await self._inner.basic_consume(queue, deliver, no_ack=not prefetch, consumer_tag=tag)
+            await self._inner.basic_consume(
+                queue, lambda _: None, no_ack=not prefetch, consumer_tag=tag
+            )
 
     async def cancel(self, tag: str) -> None:
         async with _broker_call():

@@ -38,6 +38,7 @@ class Call:
     def fail(self, error: Error) -> None:
         if not self.answer.done():
             self.answer.set_exception(error)
+            self.answer.exception()  # Or asyncio logs it, if nobody waits for the call any more.
 
 
 class Calls:
@@ -63,9 +64,7 @@ class Calls:
     def release(self, key: str, token: int) -> None:
         """Gives a claim back, without waiting for the answer."""
         self.forget_claim(token)
-        call = Call(_wire.call("release", key=key, token=token), resend_on_reconnect=False)
-        call.answer.add_done_callback(lambda answer: answer.exception())
-        self.add(call)
+        self.add(Call(_wire.call("release", key=key, token=token), resend_on_reconnect=False))
 
     def forget_claim(self, token: int) -> None:
         """For a claim whose end the coordinator has confirmed."""

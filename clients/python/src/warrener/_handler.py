@@ -31,18 +31,19 @@ class Handler:
         self._to_handler = Mailbox(asyncio.get_running_loop())
         self._to_client = Mailbox(client_loop)
         self._tasks: dict[Run, asyncio.Task[Outcome]] = {}
+        self._endings: dict[Run, asyncio.Future[Outcome]] = {}
         self._thread_jobs: queue.SimpleQueue[_ThreadJob | None] = queue.SimpleQueue()
         self._threads = 0
         self._concurrency = concurrency
 
     def begin(self, run: Run) -> asyncio.Future[Outcome]:
-        """Called on the client's thread. The future ends only when the handler has."""
-        ended = asyncio.Future[Outcome]()
+        """Called on the client's thread. The future ends with the handler, or at `give_up`."""
+        ended = self._endings[run] = asyncio.Future[Outcome]()
 
         def end(task: asyncio.Task[Outcome]) -> None:
             del self._tasks[run]
             outcome = Outcome.released() if task.cancelled() else task.result()
-            self._to_client.post(lambda: ended.set_result(outcome))
+            self._to_client.post(lambda: self._end(run, outcome))
 
         def begin() -> None:
             task = self._tasks[run] = asyncio.create_task(self._traced_outcome(run), name=run.key)
@@ -55,6 +56,15 @@ class Handler:
         if not run._is_stopped:
             run._revoke(stop=True)
             self._to_handler.post(lambda: run in self._tasks and self._tasks[run].cancel())
+
+    def give_up(self) -> None:
+        """Stops waiting for the handlers that still run, so that their jobs can go back."""
+        for run in list(self._endings):
+            self._end(run, Outcome.released())
+
+    def _end(self, run: Run, outcome: Outcome) -> None:
+        if (ended := self._endings.pop(run, None)) and not ended.done():
+            ended.set_result(outcome)
 
     def close(self) -> None:
         for _ in range(self._threads):

@@ -64,7 +64,7 @@ class Runtime:
         self._before_start = before_start or (lambda _: contextlib.nullcontext())
         self._slots = Slots(concurrency, may_claim_early=before_start is None)
         self._is_open = True
-        self._halted = client._thread.loop.create_future()
+        self._is_halted = False
         self._condition = Condition()
         self._own_queue, self._queue = own_queue, ""
         self._consumers = itertools.count(1)
@@ -84,8 +84,9 @@ class Runtime:
         self._condition.notify()
 
     def halt(self) -> None:
-        if not self._halted.done():
-            self._halted.set_result(None)
+        if not self._is_halted:
+            self._is_halted = True
+            asyncio.get_running_loop().call_later(_GRACE_SECONDS, self._handler.give_up)
         self.close()
         for run in self._runs:
             self._handler.interrupt(run)
@@ -98,7 +99,7 @@ class Runtime:
             await self._condition.until(lambda: not self._is_open)
             if not self._channel:
                 intake.cancel()
-            await self._condition.until(lambda: not self._jobs or self._halted.done(), close_for)
+            await self._condition.until(lambda: not self._jobs or self._is_halted, close_for)
             self.halt()
             await self._condition.until(lambda: not self._jobs, 2 * _GRACE_SECONDS)
             await asyncio.wait([intake], timeout=_GRACE_SECONDS)
@@ -331,7 +332,7 @@ class Runtime:
             if not await self._wait_until_alone(run):
                 return Outcome.released()
             began = time.monotonic()
-            outcome = await self._outcome(self._handler.begin(run))
+            outcome = await self._handler.begin(run)
             self._slots.note_run(time.monotonic() - began)
             return outcome
         finally:
@@ -351,10 +352,3 @@ class Runtime:
             self._running_alone = asyncio.current_task()
             await self._condition.until(lambda: len(self._jobs) == 1 or not is_wanted())
         return is_wanted()
-
-    async def _outcome(self, ended: asyncio.Future[Outcome]) -> Outcome:
-        """Once the worker halts, a handler gets a moment to stop before its job goes back."""
-        await asyncio.wait([ended, self._halted], return_when=asyncio.FIRST_COMPLETED)
-        if not ended.done():
-            await asyncio.wait([ended], timeout=_GRACE_SECONDS)
-        return ended.result() if ended.done() else Outcome.released()
