@@ -88,6 +88,10 @@ async def _broker_call(seconds: float | None = _REPLY_SECONDS) -> AsyncIterator[
         raise _translate(cause) from None
 
 
+async def _never_called(_message: object) -> None:
+    """aiormq wants a consumer, though `Frames` takes every message first."""
+
+
 def _cause(closing: asyncio.Future[Any]) -> Error:
     return _translate(None if closing.cancelled() else closing.exception())
 
@@ -248,7 +252,7 @@ class Channel:
             if prefetch:
                 await self._inner.basic_qos(prefetch_count=prefetch)
             await self._inner.basic_consume(
-                queue, lambda _: None, no_ack=not prefetch, consumer_tag=tag
+                queue, _never_called, no_ack=not prefetch, consumer_tag=tag
             )
 
     async def cancel(self, tag: str) -> None:
