@@ -2,16 +2,28 @@
 
 import json
 import os
+import threading
 import time
 from pathlib import Path
 
 from celery import Celery
+from celery.backends.filesystem import FilesystemBackend
 
 from warrener.celery import Once, Throttled
 
 
+class WholeFiles(FilesystemBackend):
+    """Celery's own lets a reader see half of a result."""
+
+    def set(self, key, value):
+        draft = key + b".%d" % threading.get_native_id()
+        super().set(draft, value)
+        Path(os.fsdecode(self._filename(draft))).replace(os.fsdecode(self._filename(key)))
+
+
 def create(url, folder):
-    app = Celery("fleet", broker=url, backend=f"file://{folder}/results", set_as_current=False)
+    backend = f"celery_app:WholeFiles+file://{folder}/results"
+    app = Celery("fleet", broker=url, backend=backend, set_as_current=False)
     app.conf.update(
         task_default_queue=f"{folder.name}.all",
         result_chord_retry_interval=0.1,
