@@ -201,7 +201,7 @@ class Saboteur:
 
 
 def _await_whole_cluster(nodes: list[Node]) -> None:
-    """RabbitMQ 3 can stay split for good. Then the smaller side is restarted, as its docs say."""
+    """RabbitMQ 3 can stay split for good. Then the smaller side is restarted."""
     deadline = time.monotonic() + _REJOIN_SECONDS
     while min(seen := [_nodes_seen_by(node) for node in nodes]) < len(nodes):
         if time.monotonic() > deadline:

@@ -122,8 +122,8 @@ impl Callers {
         }
     }
 
-    /// In a cluster that has split, a caller's calls can arrive while no answer reaches it. It then
-    /// seems to die with each job that it asks for, though it begins none.
+    /// Until a probe finds the caller alive, its death counts against no job. In a cluster that has
+    /// split, its calls can arrive while no answer reaches it, so it begins none of its jobs.
     pub fn doubt(&mut self, cx: &mut Context, name: &Name) {
         self.callers.get_mut(name).into_iter().for_each(|caller| caller.is_doubted = true);
         self.probe(cx, name);

@@ -141,7 +141,8 @@ impl Scheduler {
         let waiting_job = || {
             let backlog = self.lanes.get(&route.lane).filter(|_| policy.paused_until.is_none())?;
             let line = backlog.line(&route.queue)?;
-            // Nothing paces a gate's jobs after this, so all that wait for its target pass at once.
+            // A gate's jobs have no `start` to pace them, and would all pass at once when a missing
+            // target returns. So only a second's worth may be dispatched.
             let is_ahead = |rate| f64::from(line.dispatched) >= rate && cx.is_gate(&route.queue);
             let has_slot = backlog.has_slot(policy, &route.queue, line.dispatched.into());
             (has_slot && !policy.limits.rate.is_some_and(is_ahead)).then_some(())?;
