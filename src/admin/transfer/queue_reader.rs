@@ -101,7 +101,11 @@ impl QueueReader {
     }
 
     pub async fn close(self) {
-        // Closing only the connection could drop acks that the channel has yet to pass on.
+        // A channel holds acks back while a quorum queue is slow, and drops them when it closes.
+        // A cancel is answered only once the queue has caught up, and the acks then go on.
+        if let Some(consumer) = self.consumers.last() {
+            let _ = self.channel.cancel(consumer).await;
+        }
         self.channel.close().await;
         for connection in &self.connections {
             connection.close().await;
