@@ -26,8 +26,9 @@ const STARVED_AFTER: Span = Span::seconds(25);
 /// An alarm, a caller on a dead node, and a clock set back can follow one another.
 const FAULTS_PASS_WITHIN: Span = Span::seconds(70);
 
-/// The most that one call of the workload can add to the store, once it is let in.
-const LARGEST_CALL_BYTES: u64 = 1_500;
+/// The most that one call of the workload can add to the store, once it is let in: a waiter for a
+/// chain's job, which carries the result before it.
+const LARGEST_CALL_BYTES: u64 = 2_300;
 
 #[derive(Default)]
 pub(super) struct Oracle {
@@ -40,6 +41,8 @@ pub(super) struct Oracle {
     /// The turns that made the model, and how many of those have had their effects.
     turns: Vec<Turn>,
     committed: usize,
+    /// Turns that a new leader may bring back, by epoch, sequence number and leader.
+    spare: BTreeMap<(u64, u64, u64), Turn>,
     /// The power has been cut, and no leader has begun since.
     is_cut: bool,
     /// When the latest runs began.
@@ -97,39 +100,45 @@ impl Oracle {
     /// A new leader begins with every committed turn, and perhaps with some that followed them.
     fn on_first_turn(&mut self, first: Turn, broker: &Broker) {
         if std::mem::take(&mut self.is_cut) || self.reader.rows != self.model.state.rows {
-            let mut synced = synced_turns(&broker.synced);
-            // The turn under test would explain whatever it wrote.
-            synced.retain(|turn| turn.stamp != first.stamp);
-            let kept = (self.committed..=self.turns.len())
-                .rev()
-                .find_map(|count| self.explain(count, &synced));
-            let Some(turns) = kept else {
-                return self
-                    .breach("a new leader lacks a committed change, or has a false one".into());
-            };
-            self.model = Model::default();
-            for turn in &turns {
-                // They have been checked, or are as good as those.
-                turn.changes
-                    .iter()
-                    .for_each(|it| _ = self.model.apply(it, &self.facts, self.latest_clock));
+            let uncommitted = self.turns[self.committed..].iter().cloned();
+            let spare = uncommitted.chain(synced_turns(&broker.synced));
+            let spare = spare.filter(|turn| !turn.changes.is_empty());
+            self.spare.extend(
+                spare.map(|turn| ((turn.stamp.epoch, turn.stamp.seq, turn.stamp.leader), turn)),
+            );
+            let counts = (self.committed..=self.turns.len()).rev();
+            let mut best: Option<(Vec<Turn>, Model)> = None;
+            // A turn that was lost fits too, if a later one wrote all its rows. But then they clash.
+            for turns in counts.flat_map(|count| self.explain(count)) {
+                let (model, is_sound) = self.replay(&turns);
+                if is_sound || best.is_none() {
+                    best = Some((turns, model));
+                }
+                if is_sound {
+                    break;
+                }
             }
-            self.turns = turns;
+            match best {
+                Some(best) => (self.turns, self.model) = best,
+                None => {
+                    self.breach("a new leader lacks a committed change, or has a false one".into())
+                }
+            }
         }
         self.model.lanes.on_takeover();
         self.turns.push(Turn { changes: Vec::new(), ..first });
     }
 
-    /// The first `count` turns and any of the last to be synced, if they give the stream's rows.
-    fn explain(&self, count: usize, synced: &[Turn]) -> Option<Vec<Turn>> {
+    /// Each way to give the stream's rows, from the first `count` turns and the latest spare ones.
+    fn explain(&self, count: usize) -> impl Iterator<Item = Vec<Turn>> {
         let extend =
             |rows: &mut Rows, turn: &Turn| turn.changes.iter().for_each(|it| apply(rows, it));
         let (kept, mut rows) = (&self.turns[..count], Rows::new());
         kept.iter().for_each(|turn| extend(&mut rows, turn));
         let is_later = |turn: &&Turn| kept.last().is_none_or(|last| turn.stamp.is_past(last.stamp));
-        let mut later: Vec<_> = synced.iter().rev().filter(is_later).take(8).collect();
-        later.sort_by_key(|turn| (turn.stamp.epoch, turn.stamp.seq));
-        (0..1_u32 << later.len()).find_map(|subset| {
+        let mut later: Vec<_> = self.spare.values().rev().filter(is_later).take(8).collect();
+        later.reverse();
+        (0..1_u32 << later.len()).filter_map(move |subset| {
             let picked = || {
                 (0..).zip(&later).filter(move |(at, _)| subset >> at & 1 == 1).map(|(_, it)| *it)
             };
@@ -137,6 +146,19 @@ impl Oracle {
             picked().for_each(|turn| extend(&mut rows, turn));
             (rows == self.reader.rows).then(|| kept.iter().chain(picked()).cloned().collect())
         })
+    }
+
+    /// The model after these turns, and whether the uncommitted ones pass its checks. The facts have
+    /// moved on since the turns were made, so a failed check is no breach.
+    fn replay(&self, turns: &[Turn]) -> (Model, bool) {
+        let (mut model, mut is_sound) = (Model::default(), true);
+        for (at, turn) in turns.iter().enumerate() {
+            for change in &turn.changes {
+                let checked = model.apply(change, &self.facts, self.latest_clock);
+                is_sound &= checked.is_ok() || at < self.committed;
+            }
+        }
+        (model, is_sound)
     }
 
     /// The stream is read again. The model stands still until a leader has begun.
@@ -229,12 +251,17 @@ impl Oracle {
     /// A queue is as deep as it may be with no consumer, or holds a second's worth of jobs.
     fn check_depth(&mut self, broker: &Broker, now: Time) {
         while self.starts.pop_front_if(|start| now - *start > Span::seconds(1)).is_some() {}
+        if broker.copies.len() <= 64 {
+            return;
+        }
         let is_dispatched = |key| {
             matches!(self.model.state.work(key).map(|it| &it.stage), Some(Stage::Dispatched(_)))
         };
         let ready =
             broker.copies.iter().filter(|copy| !copy.was_delivered && is_dispatched(copy.key));
-        let (depth, worth) = (ready.count(), self.starts.len());
+        // Each new leader publishes again what the last did not see confirmed, so count the works.
+        let depth = ready.map(|copy| copy.key).collect::<BTreeSet<_>>().len();
+        let worth = self.starts.len();
         // A fault can stop a fleet that was busy.
         let most =
             if self.profile.fault_odds.is_none() { 64.max(worth) + 3 * PREFETCH } else { 256 };

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use crate::coordinator::{
-    journal::{Head, Record, Stamp},
+    journal::{Follows, Head, Record, Stamp},
     store::{Change, RowId},
 };
 
@@ -56,7 +56,8 @@ impl Reader {
     }
 }
 
-/// The turns in the synced tail's messages, each of whose pieces come together.
+/// The turns in the synced tail's messages, each of whose pieces come together. A leader's first
+/// is left out, since it only repeats others.
 pub(super) fn synced_turns(messages: &[Vec<u8>]) -> Vec<Turn> {
     let (mut turns, mut open) = (Vec::new(), Vec::new());
     for message in messages {
@@ -64,7 +65,8 @@ pub(super) fn synced_turns(messages: &[Vec<u8>]) -> Vec<Turn> {
         let Head::Synced(synced) = head else { panic!("the tail holds {head:?}") };
         open.extend(rows);
         if synced.piece + 1 == synced.pieces {
-            turns.push(Turn { stamp: synced.stamp, changes: decode(&std::mem::take(&mut open)) });
+            let turn = Turn { stamp: synced.stamp, changes: decode(&std::mem::take(&mut open)) };
+            turns.extend(matches!(synced.follows, Follows::Turn(_)).then_some(turn));
         }
     }
     turns
