@@ -366,7 +366,7 @@ impl Job {
     }
 
     /// The same, for a job that differs from this one only in its URL.
-    pub(crate) fn locate_url(&self, url: &str) -> (Key, Option<String>) {
+    pub(crate) fn locate_url<L: for<'a> From<&'a str>>(&self, url: &str) -> (Key, Option<L>) {
         let web = WebAddress::parse(url);
         let name = web.as_ref().filter(|_| self.exact != Some(true)).map_or(url, WebAddress::page);
         let lane = WebAddress::lane_of(web.as_ref(), self.lane.as_deref());

@@ -34,7 +34,8 @@ impl<'a> Label<'a> {
     }
 
     pub fn lane(&self) -> Option<String> {
-        let lane = WebAddress::lane_of(WebAddress::parse(&self.url).as_ref(), self.lane.as_deref());
+        let lane: Option<String> =
+            WebAddress::lane_of(WebAddress::parse(&self.url).as_ref(), self.lane.as_deref());
         lane.filter(|lane| !lane.is_empty())
     }
 

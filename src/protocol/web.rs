@@ -40,7 +40,10 @@ impl WebAddress<'_> {
     }
 
     /// A job's lane: the one that it names, or else its host's.
-    pub fn lane_of(web: Option<&WebAddress<'_>>, named: Option<&str>) -> Option<String> {
+    pub fn lane_of<L: for<'a> From<&'a str>>(
+        web: Option<&WebAddress<'_>>,
+        named: Option<&str>,
+    ) -> Option<L> {
         // `http://*/` parses, and trouble with it must not pause every lane.
         let host = web.map(WebAddress::lane).filter(|host| *host != "*");
         named.or(host.as_deref()).map(|lane| clip(lane, limits::NAME_BYTES).into())

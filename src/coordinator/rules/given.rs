@@ -1,5 +1,7 @@
 //! A job as a call gave it: its text, and that text parsed.
 
+use std::cell::OnceCell;
+
 use super::context::Context;
 use crate::{
     coordinator::store::{KeptJob, Name, Route},
@@ -15,7 +17,8 @@ pub(super) struct Given {
     pub job: Job,
     pub key: Key,
     /// Empty for a job that has none.
-    pub lane: String,
+    pub lane: Name,
+    queue: OnceCell<Name>,
 }
 
 impl Given {
@@ -30,8 +33,8 @@ impl Given {
     }
 
     fn new(text: Json, job: Job) -> Given {
-        let (key, lane) = job.locate();
-        Given { text, job, key, lane: lane.unwrap_or_default() }
+        let (key, lane) = job.locate_url(&job.url);
+        Given { text, job, key, lane: lane.unwrap_or_default(), queue: OnceCell::new() }
     }
 
     /// Checks a job that may be kept. One that `was_delivered` may have grown on its way out.
@@ -89,11 +92,11 @@ impl Given {
     }
 
     pub fn route(&self, cx: &Context) -> Route {
-        let queue = match &self.job.queue {
+        let queue = self.queue.get_or_init(|| match &self.job.queue {
             Some(queue) => queue.as_str().into(),
             None => cx.settings.namespace.work_queue(&self.job.worker).into(),
-        };
-        Route { queue, lane: Name::from(&*self.lane) }
+        });
+        Route { queue: queue.clone(), lane: self.lane.clone() }
     }
 
     /// As it is stored, with `text` for its own.
@@ -110,7 +113,7 @@ pub(super) fn parse_stored(job: &Json) -> Job {
 
 /// For a job's text that has no ticket.
 pub(super) fn with_ticket(job: &Json, ticket: Token) -> Json {
-    Job::amend(job, &[], &[("ticket", &format!("\"{ticket}\""))])
+    Job::amend(job, &[], &[("ticket", &["\"", itoa::Buffer::new().format(ticket), "\""].concat())])
 }
 
 pub(super) fn without_ticket(job: &Json) -> Json {

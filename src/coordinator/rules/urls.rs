@@ -2,7 +2,7 @@
 
 use super::{Rules, calls::READ_AHEAD, given::Given, works::Works};
 use crate::{
-    coordinator::store::{Asker, JobResult},
+    coordinator::store::{Asker, JobResult, Name},
     protocol::{Answer, Each, Job, Json, Refusal, State, check_url, limits},
 };
 
@@ -49,7 +49,9 @@ impl Rules {
         let (mut given, mut each) = (Given::parse(Job::with_url(shared, "-"))?, Each::default());
         given.check(&self.works.cx, false)?;
         for some in urls.chunks(READ_AHEAD) {
-            let located = Vec::from_iter(some.iter().map(|url| given.job.locate_url(url)));
+            // Made together, new lanes' names lie together in memory. One between each two pages
+            // would keep the room that those leave as they grow from being used again.
+            let located = Vec::from_iter(some.iter().map(|url| given.job.locate_url::<Name>(url)));
             located.iter().for_each(|(key, _)| self.store().prefetch(key));
             for lane in located.iter().filter_map(|(_, lane)| lane.as_deref()) {
                 std::hint::black_box(self.works.scheduler.has_jobs(lane));

@@ -151,8 +151,10 @@ impl Page {
         let (rest, middle) = postcard::take_from_bytes::<Rest>(entry.rest).ok()?;
         let (sample, (start, end)) = (self.sample(&head), rest.shared);
         let end = sample.get(sample.len().checked_sub(end.into())?..)?;
-        let ticket = if rest.has_ticket { ticket(entry.accepted) } else { String::new() };
-        let text = [sample.get(..start.into())?, middle, end, ticket.as_bytes()].concat();
+        let mut digits = itoa::Buffer::new();
+        let ticket = if rest.has_ticket { ticket(digits.format(entry.accepted)) } else { [""; 3] };
+        let [name, number, closing] = ticket.map(str::as_bytes);
+        let text = [sample.get(..start.into())?, middle, end, name, number, closing].concat();
         let text = Json::from_text(String::from_utf8(text).ok()?).ok()?;
 
         let Unusual { token, cost, is_raw, history } = rest.unusual.unwrap_or_default();
@@ -258,14 +260,16 @@ impl Page {
     }
 }
 
-fn ticket(accepted: Token) -> String {
-    format!(r#","ticket":"{accepted}"}}"#)
+/// How a text with this ticket ends.
+fn ticket(digits: &str) -> [&str; 3] {
+    [r#","ticket":""#, digits, r#""}"#]
 }
 
 /// The text before its ticket, and whether it ends in one.
 fn without_ticket<'a>(work: &Work, held: &'a Held) -> (&'a [u8], bool) {
-    let text = held.job.text.text();
-    let before = text.strip_suffix(&ticket(work.accepted()));
+    let (text, mut digits) = (held.job.text.text(), itoa::Buffer::new());
+    let ending = ticket(digits.format(work.accepted()));
+    let before = ending.iter().try_rfold(text, |text, piece| text.strip_suffix(piece));
     (before.unwrap_or(text).as_bytes(), before.is_some())
 }
 

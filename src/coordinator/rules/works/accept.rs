@@ -51,7 +51,7 @@ impl Works {
             work.history_mut().again = Some(given.as_submitted());
             return self.put(given.key, work);
         }
-        let is_same_lane = work.job().is_none_or(|old| *old.route.lane == given.lane);
+        let is_same_lane = work.job().is_none_or(|old| old.route.lane == given.lane);
         let position = is_same_lane.then(|| work.accepted());
         self.retire_unfinished(&mut work);
         work.history_mut().again = None;
