@@ -171,9 +171,14 @@ impl Retry {
         tokio::time::sleep(Duration::from_millis(fastrand::u64(millis / 2..=millis))).await;
     }
 
-    /// Whether nothing has failed since the last success, so that an outage is logged once.
+    /// Whether nothing has failed since the last success.
     pub fn is_first(&self) -> bool {
         self.failures == 0
+    }
+
+    /// An outage is logged when it begins, and then about once a minute.
+    pub fn is_to_be_logged(&self) -> bool {
+        self.failures.is_multiple_of(40)
     }
 }
 

@@ -121,7 +121,9 @@ async fn open(config: Config) -> Open {
     loop {
         match try_open(&config).await {
             Ok(open) => return open,
-            Err(error) if retry.is_first() => warn!("cannot open the inbox: {error}; trying again"),
+            Err(error) if retry.is_to_be_logged() => {
+                warn!("cannot open the inbox: {error}; trying again")
+            }
             Err(error) => debug!("cannot open the inbox: {error}"),
         }
         retry.pause().await;

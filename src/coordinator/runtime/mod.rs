@@ -137,7 +137,7 @@ async fn serve(
             {
                 error!("{error}; this coordinator cannot lead, and keeps trying");
             }
-            _ if retry.is_first() => warn!("{error}; trying again"),
+            _ if retry.is_to_be_logged() => warn!("{error}; trying again"),
             _ => debug!("{error}"),
         }
         // A node can take connections and still be of no use, as one without the journal is.

@@ -145,7 +145,7 @@ async fn publish(
 ) -> amqp::Result<()> {
     let mut retry = Retry::default();
     while channel.publish_confirmed(messages).await?.iter().any(|it| *it != Confirmation::Routed) {
-        if retry.is_first() {
+        if retry.is_to_be_logged() {
             warn!("the queue {} is missing, full or without a majority; trying again", queue.name);
         }
         topology::ensure(connection, queue).await?;

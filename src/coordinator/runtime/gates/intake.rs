@@ -40,7 +40,9 @@ pub(super) async fn run(gate: &OpenGate, verdicts: Receiver<Taken>) {
         gate.declared.notified().await;
         match intake.consume(&mut retry).await {
             Ok(()) => return,
-            Err(error) if retry.is_first() => warn!(gate = %gate.name, "{error}; trying again"),
+            Err(error) if retry.is_to_be_logged() => {
+                warn!(gate = %gate.name, "{error}; trying again")
+            }
             Err(error) => debug!(gate = %gate.name, "{error}"),
         }
         retry.pause().await;
