@@ -6,11 +6,13 @@
 //! ```
 //!
 //! Numbers are relative to the head's. Of a job's text, only the middle is kept: what it does not
-//! share with the head's sample at either end.
+//! share with the head's sample at either end. The sample is kept in the same way, against the text
+//! that is usual for the lane.
 
-use std::{borrow::Cow, cmp::Reverse, ops::Range, sync::Arc};
+use std::{cmp::Reverse, ops::Range, sync::Arc};
 
 use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
 
 use super::{Change, Held, History, KeptJob, Name, Route, Stage, Work};
 use crate::protocol::{Json, Key, Span, Time, Token};
@@ -55,9 +57,16 @@ pub(crate) struct Page {
 struct Head<'a> {
     accepted: Token,
     fresh_for: Span,
-    /// Empty in a section's first page, for which one is made up. Most lanes have no other.
-    sample: &'a [u8],
+    /// The start of the text of the page's first job.
+    #[serde(borrow)]
+    sample: (Shared, &'a [u8]),
 }
+
+/// How many bytes a text shares with another, at its start and at its end.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+struct Shared(u8, u8);
+
+type Sample = SmallVec<[u8; SAMPLE_BYTES + 1]>;
 
 pub(super) struct Entry<'a> {
     pub key: Key,
@@ -78,8 +87,7 @@ struct Rest {
     unusual: Option<Unusual>,
     /// The text ends in a ticket that is the number of its acceptance.
     has_ticket: bool,
-    /// How many bytes the text shares with the sample, at its start and at its end.
-    shared: (u8, u8),
+    shared: Shared,
 }
 
 #[derive(Default, PartialEq, Serialize, Deserialize)]
@@ -90,13 +98,36 @@ struct Unusual {
     history: Option<Box<History>>,
 }
 
+impl PageId {
+    fn usual_text(&self) -> Sample {
+        let kind = self.section.queue.split_once(".work.").map_or("", |(_, kind)| kind);
+        join(
+            &[r#"{"url":"https://"#, &self.lane, r#"/","worker":""#, kind, "\""].map(str::as_bytes),
+        )
+    }
+}
+
+impl Shared {
+    /// What `text` shares with `other`, and its middle.
+    fn strip<'a>(text: &'a [u8], other: &[u8]) -> (Shared, &'a [u8]) {
+        let start = count_alike(text.iter(), other.iter());
+        let end = count_alike(text[start.into()..].iter().rev(), other.iter().rev());
+        (Shared(start, end), &text[start.into()..text.len() - usize::from(end)])
+    }
+
+    /// What goes before and after the middle.
+    fn ends(self, other: &[u8]) -> Option<(&[u8], &[u8])> {
+        Some((other.get(..self.0.into())?, other.get(other.len().checked_sub(self.1.into())?..)?))
+    }
+}
+
 impl Page {
     /// With no works yet. It suits those that are like this one.
-    pub(super) fn new(id: PageId, work: &Work, held: &Held) -> Page {
+    pub(super) fn new(id: PageId, work: &Work, held: &Held, buffer: Vec<u8>) -> Page {
         let (text, _) = without_ticket(work, held);
-        let sample = if id.from == 0 { &[] } else { &text[..text.len().min(SAMPLE_BYTES)] };
+        let sample = Shared::strip(&text[..text.len().min(SAMPLE_BYTES)], &id.usual_text());
         let head = Head { accepted: work.accepted(), fresh_for: work.fresh_for, sample };
-        Page { last: id.from, id, bytes: postcard::to_stdvec(&head).unwrap_or_default() }
+        Page { last: id.from, id, bytes: postcard::to_extend(&head, buffer).unwrap_or_default() }
     }
 
     /// Roughly what a sweep writes for it.
@@ -149,12 +180,12 @@ impl Page {
     pub(super) fn work(&self, entry: &Entry<'_>) -> Option<Work> {
         let (head, _) = self.head()?;
         let (rest, middle) = postcard::take_from_bytes::<Rest>(entry.rest).ok()?;
-        let (sample, (start, end)) = (self.sample(&head), rest.shared);
-        let end = sample.get(sample.len().checked_sub(end.into())?..)?;
+        let sample = self.sample(&head)?;
+        let (start, end) = rest.shared.ends(&sample)?;
         let mut digits = itoa::Buffer::new();
         let ticket = if rest.has_ticket { ticket(digits.format(entry.accepted)) } else { [""; 3] };
         let [name, number, closing] = ticket.map(str::as_bytes);
-        let text = [sample.get(..start.into())?, middle, end, name, number, closing].concat();
+        let text = [start, middle, end, name, number, closing].concat();
         let text = Json::from_text(String::from_utf8(text).ok()?).ok()?;
 
         let Unusual { token, cost, is_raw, history } = rest.unusual.unwrap_or_default();
@@ -217,9 +248,8 @@ impl Page {
 
     fn encode(&self, key: Key, work: &Work, held: &Held) -> Option<Vec<u8>> {
         let (head, _) = self.head()?;
-        let (sample, (text, has_ticket)) = (self.sample(&head), without_ticket(work, held));
-        let start = shared(text.iter(), sample.iter());
-        let end = shared(text[start.into()..].iter().rev(), sample.iter().rev());
+        let (text, has_ticket) = without_ticket(work, held);
+        let (shared, middle) = Shared::strip(text, &self.sample(&head)?);
         let (accepted, due) = (work.accepted(), work.held_until());
         let KeptJob { priority, cost, is_raw, .. } = held.job;
         let (token, history) = (difference(work.token, accepted), work.history.clone());
@@ -231,10 +261,10 @@ impl Page {
             unusual: Some(Unusual { token, cost, is_raw, history })
                 .filter(|it| *it != Unusual::default()),
             has_ticket,
-            shared: (start, end),
+            shared,
         };
         let mut rest = postcard::to_extend(&rest, Vec::with_capacity(text.len())).ok()?;
-        rest.extend_from_slice(&text[start.into()..text.len() - usize::from(end)]);
+        rest.extend_from_slice(middle);
         let due = (due != Time::NEVER).then(|| difference(due.0, accepted / 1_000));
         let mut entry = Vec::with_capacity(rest.len() + 48);
         entry.extend(key.0);
@@ -248,16 +278,16 @@ impl Page {
         postcard::take_from_bytes(&self.bytes).ok()
     }
 
-    fn sample<'a>(&self, head: &Head<'a>) -> Cow<'a, [u8]> {
-        if !head.sample.is_empty() {
-            return head.sample.into();
-        }
-        let kind = self.id.section.queue.split_once(".work.").map_or("", |(_, kind)| kind);
-        [r#"{"url":"https://"#, &self.id.lane, r#"/","worker":""#, kind, "\""]
-            .concat()
-            .into_bytes()
-            .into()
+    fn sample(&self, head: &Head<'_>) -> Option<Sample> {
+        let (usual, (shared, middle)) = (self.id.usual_text(), head.sample);
+        shared.ends(&usual).map(|(start, end)| join(&[start, middle, end]))
     }
+}
+
+fn join(pieces: &[&[u8]]) -> Sample {
+    let mut sample = Sample::new();
+    pieces.iter().for_each(|piece| sample.extend_from_slice(piece));
+    sample
 }
 
 /// How a text with this ticket ends.
@@ -273,7 +303,7 @@ fn without_ticket<'a>(work: &Work, held: &'a Held) -> (&'a [u8], bool) {
     (before.unwrap_or(text).as_bytes(), before.is_some())
 }
 
-fn shared<'a>(text: impl Iterator<Item = &'a u8>, sample: impl Iterator<Item = &'a u8>) -> u8 {
+fn count_alike<'a>(text: impl Iterator<Item = &'a u8>, sample: impl Iterator<Item = &'a u8>) -> u8 {
     text.zip(sample).take(SAMPLE_BYTES).take_while(|(one, other)| one == other).count() as u8
 }
 

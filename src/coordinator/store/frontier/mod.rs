@@ -23,6 +23,10 @@ use super::{
 };
 use crate::protocol::{Key, Time, Token};
 
+const BUFFERS: usize = 256;
+/// Enough for a head and one URL.
+const BUFFER_BYTES: usize = 120;
+
 type PageNo = u32;
 
 #[derive(Clone, Default)]
@@ -36,6 +40,8 @@ pub(crate) struct Frontier {
     due: BTreeSet<(Time, PageNo)>,
     /// Shared by the pages of all lanes.
     sections: BTreeSet<Arc<Section>>,
+    /// For the next new pages.
+    buffers: Vec<Vec<u8>>,
     bytes: u64,
 }
 
@@ -132,9 +138,9 @@ impl Frontier {
             Some(filled) => {
                 // All of a lane's pages share one copy of its name.
                 let lane = self.page(filled).id.lane.clone();
-                self.add(Page::new(PageId { lane, ..id }, work, held))
+                self.begin(PageId { lane, ..id }, work, held)
             }
-            None => self.add(Page::new(PageId { from: 0, ..id }, work, held)),
+            None => self.begin(PageId { from: 0, ..id }, work, held),
         };
         self.keys.insert(&key, number);
         self.edit(number, |page| page.insert(key, work, held));
@@ -216,6 +222,16 @@ impl Frontier {
         if Arc::strong_count(&page.id.section) == 2 {
             self.sections.remove(&page.id.section);
         }
+    }
+
+    /// Buffers are allocated many at a time, so that they lie together. A page that grows leaves
+    /// its buffer, and a small hole between two lasting allocations would never be used again.
+    fn begin(&mut self, id: PageId, work: &Work, held: &Held) -> PageNo {
+        if self.buffers.is_empty() {
+            self.buffers.resize_with(BUFFERS, || Vec::with_capacity(BUFFER_BYTES));
+        }
+        let buffer = self.buffers.pop().unwrap_or_default();
+        self.add(Page::new(id, work, held, buffer))
     }
 
     fn add(&mut self, page: Page) -> PageNo {
