@@ -27,6 +27,11 @@ impl Ledger {
         self.is_rewriting
     }
 
+    /// Whether the newest sweep began with this part.
+    pub(super) fn began_sweep_at(&self, stamp: Stamp) -> bool {
+        self.sweep_under_way.or(self.anchor).is_some_and(|sweep| sweep.stamp == stamp)
+    }
+
     /// Whether a stream that begins at this offset has lost records that a new reader needs.
     pub fn needs_before(&self, first: u64) -> bool {
         self.anchor.map_or(0, |anchor| anchor.offset) < first

@@ -75,7 +75,7 @@ impl<S: State> Replay<S> {
                 }
             }
         }
-        self.unsynced.push(first, part.stamp, changes);
+        self.unsynced.push(first, &self.ledger, changes);
         Ok(true)
     }
 }

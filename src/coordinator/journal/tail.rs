@@ -7,7 +7,7 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use super::{
-    Damage,
+    Damage, Ledger,
     record::{Follows, Head, Record, Stamp, Synced, decode_rows},
 };
 use crate::{
@@ -52,14 +52,17 @@ pub(crate) struct FirstTurn {
 }
 
 impl Unsynced {
-    /// A turn has counted, whose parts go from `first` to `last`.
-    pub fn push(&mut self, first: Stamp, last: Stamp, changes: Changes) {
-        if self.turns.is_empty() {
+    /// The ledger has just counted a turn, whose first part is `first`.
+    pub fn push(&mut self, first: Stamp, ledger: &Ledger, changes: Changes) {
+        // A sweep begins only once every earlier turn is synced. So a reader that began there and
+        // one that has read more agree on what to write again, and each can rely on the other's.
+        if self.turns.is_empty() || ledger.began_sweep_at(first) {
+            self.turns.clear();
             self.synced = Stamp { seq: first.seq.saturating_sub(1), ..first };
         } else if first.seq == 1 {
             self.turns.clear();
         }
-        self.turns.push_back((last, changes));
+        self.turns.push_back((ledger.last, changes));
         if self.turns.len() > TURNS_IN_FLIGHT
             && let Some((oldest, _)) = self.turns.pop_front()
         {
@@ -153,16 +156,10 @@ impl Tail {
             Follows::Turn(stamp) => return Some(stamp.is_past(end).then(|| order(stamp))),
             Follows::LastUpTo(stamp) => stamp,
         };
-        let term = self.turns.range((stamp.epoch, 0, 0)..=(stamp.epoch, u64::MAX, u64::MAX));
-        let mut term = term.filter(|(_, turn)| turn.head.stamp.is_same_term(stamp));
-        // A reader that began at a sweep knows of no turn before it, but a term's first has counted.
-        let first =
-            term.clone().next().filter(|(_, it)| matches!(it.head.follows, Follows::LastUpTo(_)));
-        match term.rfind(|(at, _)| **at <= order(stamp)).or(first) {
+        let mut term = self.turns.range((stamp.epoch, 0, 0)..=order(stamp));
+        match term.rfind(|(_, turn)| turn.head.stamp.is_same_term(stamp)) {
             Some((at, _)) => Some(Some(*at)),
-            None => {
-                (!stamp.is_past(end) || stamp.is_same_term(end) || stamp.seq == 0).then_some(None)
-            }
+            None => (!stamp.is_past(end) || stamp.is_same_term(end)).then_some(None),
         }
     }
 }
@@ -177,7 +174,7 @@ fn order(stamp: Stamp) -> Order {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::protocol::Json;
+    use crate::{coordinator::journal::record::Anchor, protocol::Json};
 
     fn stamp(epoch: u64, seq: u64) -> Stamp {
         Stamp { epoch, leader: epoch * 10, seq }
@@ -187,10 +184,16 @@ mod tests {
         Change::Note(format!("{}.{}", stamp.epoch, stamp.seq).into(), Some(Box::new(Json::of(&0))))
     }
 
+    fn push(unsynced: &mut Unsynced, turn: Stamp, changes: &[Change], sweep: Option<Stamp>) {
+        let mut ledger = Ledger::default();
+        (ledger.last, ledger.anchor) = (turn, sweep.map(|stamp| Anchor { offset: 0, stamp }));
+        unsynced.push(turn, &ledger, changes.into());
+    }
+
     /// The stream ends at turn 1.3. Each turn of the tail comes with the one that it follows.
     fn restored(turns: &[(Stamp, Follows)]) -> (Vec<Change>, usize) {
         let (mut unsynced, mut tail) = (Unsynced::default(), Tail::new(stamp(1, 3)));
-        unsynced.push(stamp(1, 3), stamp(1, 3), Changes::default());
+        push(&mut unsynced, stamp(1, 3), &[], None);
         for &(stamp, follows) in turns.iter().rev() {
             let head = Head::Synced(Synced { stamp, follows, last_token: 0, piece: 0, pieces: 1 });
             tail.add(&Record::new(head, Changes::from(&[row(stamp)][..]).bytes()).encode())
@@ -219,15 +222,28 @@ mod tests {
 
     #[test]
     fn a_term_that_the_tail_no_longer_holds_is_a_gap() {
-        assert_eq!(restored(&[(stamp(3, 1), Follows::LastUpTo(stamp(2, 900)))]), (vec![], 1));
+        for seq in [0, 900] {
+            assert_eq!(restored(&[(stamp(3, 1), Follows::LastUpTo(stamp(2, seq)))]), (vec![], 1));
+        }
+    }
+
+    #[test]
+    fn a_reader_that_began_at_a_sweep_writes_again_what_any_other_would() {
+        let [warm, cold] = [1, 5].map(|from| {
+            let mut unsynced = Unsynced::default();
+            for turn in (from..=5).map(|seq| stamp(1, seq)) {
+                push(&mut unsynced, turn, &[row(turn)], (turn.seq == 5).then_some(turn));
+            }
+            let FirstTurn { changes, follows, .. } = unsynced.into_first_turn(None);
+            (changes, follows)
+        });
+        assert_eq!(warm, cold);
     }
 
     #[test]
     fn a_successor_writes_the_last_turns_again() {
         let mut unsynced = Unsynced::default();
-        (1..=5).for_each(|seq| {
-            unsynced.push(stamp(1, seq), stamp(1, seq), [row(stamp(1, seq))][..].into())
-        });
+        (1..=5).for_each(|seq| push(&mut unsynced, stamp(1, seq), &[row(stamp(1, seq))], None));
         let FirstTurn { changes, follows, .. } = unsynced.into_first_turn(None);
         assert_eq!(
             (changes, follows),

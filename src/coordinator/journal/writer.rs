@@ -80,6 +80,11 @@ impl Writer {
         self.is_hurried
     }
 
+    /// Whether the next turn begins a sweep.
+    pub fn begins_sweep(&self) -> bool {
+        self.next_start.is_some()
+    }
+
     pub fn is_sweeping(&self) -> bool {
         self.ending.swept_through.is_some()
     }
@@ -111,15 +116,16 @@ impl Writer {
 
     fn write_rows(&mut self, mut rows: Vec<u8>, store: &Store, ledger: &Ledger) -> Vec<Vec<u8>> {
         let own_bytes = rows.len() as u64 + RECORD_BYTES;
-        let is_due =
-            !self.is_sweeping() && self.policy.is_sweep_due(self.ending.churn_bytes, store);
-        let start = self.next_start.take().or(is_due.then_some(TurnStart::TurnAndSweep));
+        let start = self.next_start.take();
         if start.is_some() || self.is_sweeping() {
             let least = if self.is_hurried { self.policy.part_bytes as u64 / 2 } else { 0 };
             self.sweep(&mut rows, store, start.is_some(), least.max(own_bytes * SWEEP_SPEED));
         }
         self.is_hurried &= self.is_sweeping();
         self.ending.churn_bytes = self.ending.churn_bytes.saturating_add(own_bytes);
+        if !self.is_sweeping() && self.policy.is_sweep_due(self.ending.churn_bytes, store) {
+            self.next_start = Some(TurnStart::TurnAndSweep);
+        }
         self.records(&rows, start.unwrap_or(TurnStart::Turn), store, ledger)
     }
 

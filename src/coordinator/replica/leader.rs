@@ -140,7 +140,7 @@ impl Leader {
     }
 
     pub fn turn(&mut self, now: Time, actions: &mut Vec<Action>) {
-        if self.in_flight.len() >= TURNS_IN_FLIGHT {
+        if !self.may_append() {
             return;
         }
         self.open.is_forced |= self.writer.is_hurried();
@@ -174,6 +174,11 @@ impl Leader {
         if is_urgent || is_large || !(since..since + LINGER).contains(&now) {
             self.append(output.effects, actions);
         }
+    }
+
+    /// A reader may begin at a sweep, and takes all that came before it to be synced.
+    fn may_append(&self) -> bool {
+        self.in_flight.len() < if self.writer.begins_sweep() { 1 } else { TURNS_IN_FLIGHT }
     }
 
     fn append(&mut self, effects: Vec<Effect>, actions: &mut Vec<Action>) {
@@ -257,7 +262,11 @@ impl Leader {
         }
         if let Some(turn) = self.in_flight.iter_mut().find(|turn| counts && turn.seq == read.seq) {
             self.position.advance(offset, &self.ledger);
-            self.position.unsynced.push(turn.first, read, std::mem::take(&mut turn.changes));
+            self.position.unsynced.push(
+                turn.first,
+                &self.ledger,
+                std::mem::take(&mut turn.changes),
+            );
             turn.undo = Vec::new();
         }
         // A new standby then knows that the stream is whole, and can take over without the tail.
@@ -285,7 +294,7 @@ impl Leader {
         let lingering = self.open.since.map(|since| since + LINGER);
         let forced = (self.open.is_forced || self.writer.is_hurried()).then_some(Time(0));
         let next = [self.rules.deadline(), lingering, forced].into_iter().flatten().min();
-        next.filter(|_| self.in_flight.len() < TURNS_IN_FLIGHT)
+        next.filter(|_| self.may_append())
     }
 
     pub fn awaits_journal(&self) -> bool {

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, iter, sync::Arc, time::Instant};
 use serde_json::{Value, json};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
-use super::{Planted, World, broker::Mail, pipe::Pipe, workload::OWN_QUEUE};
+use super::{Planted, World, broker::Mail, facts::Arrival, pipe::Pipe, workload::OWN_QUEUE};
 use crate::{
     client::tracker::{ClaimGuard, RESEND_AFTER, Reply, ReplySender, Timeout, Tracker},
     coordinator::{rules::Envelope, store::Name},
@@ -90,7 +90,8 @@ impl Caller {
             && let Some((fast, mail)) = self.outbox.pop(world.now)
         {
             if let Mail::Calls(_, body) = &mail {
-                world.oracle.facts.note_arrival(&calls(body), world.now);
+                let arrival = Arrival { at: world.now, is_fast: fast.is_some() };
+                world.oracle.facts.note_arrival(&calls(body), arrival);
             }
             // A node that is down returns nothing.
             if !world.broker.post(fast.as_deref(), mail) && !world.one_in(4) {

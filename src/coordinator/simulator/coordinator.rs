@@ -240,7 +240,10 @@ impl Coordinator {
                 Action::Seek(start) => {
                     self.cursor = Some(world.broker.seek(start, world.rng.usize(1..4)))
                 }
-                Action::Append(record) => self.appends.push(world.soon(), record),
+                Action::Append(record) => {
+                    world.oracle.check_append(&record, self.replica.committed());
+                    self.appends.push(world.soon(), record);
+                }
                 Action::Sync { seq, messages } => self.syncs.push(world.soon(), (seq, messages)),
                 Action::ReadTail(stream_end) => self.tail_read.push(world.soon(), stream_end),
                 // A purge takes several round trips, and a deposed leader stops before they end.
@@ -315,6 +318,7 @@ impl Coordinator {
         if let Some(consumer) = self.consumer.take() {
             world.broker.inbox.leave(consumer);
             world.broker.fast_inboxes.remove(&fast_inbox(consumer));
+            world.oracle.facts.arrivals.retain(|_, arrival| !arrival.is_fast);
         }
         self.prefetched.clear();
     }

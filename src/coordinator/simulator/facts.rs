@@ -15,7 +15,7 @@ pub(super) struct Facts {
     /// Claims that their holders have reported on.
     pub reported: BTreeSet<Token>,
     /// When the first such report reached an inbox.
-    pub arrivals: BTreeMap<Token, Time>,
+    pub arrivals: BTreeMap<Token, Arrival>,
     /// Works that someone has cancelled, or called done without a claim.
     pub disturbed: BTreeSet<Key>,
     pub cancelled_lanes: BTreeSet<Name>,
@@ -31,6 +31,13 @@ pub(super) struct Facts {
     pub recalls: usize,
 }
 
+#[derive(Clone, Copy)]
+pub(super) struct Arrival {
+    pub at: Time,
+    /// It is lost with that inbox's coordinator.
+    pub is_fast: bool,
+}
+
 impl Facts {
     pub fn note_call(&mut self, call: &Value) {
         if let Some(token) = call["token"].as_u64() {
@@ -42,9 +49,9 @@ impl Facts {
         }
     }
 
-    pub fn note_arrival(&mut self, calls: &[Value], now: Time) {
+    pub fn note_arrival(&mut self, calls: &[Value], arrival: Arrival) {
         for token in calls.iter().filter_map(|call| call["token"].as_u64()) {
-            self.arrivals.entry(token).or_insert(now);
+            self.arrivals.entry(token).or_insert(arrival);
         }
     }
 }

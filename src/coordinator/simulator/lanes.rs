@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     coordinator::store::{Limits, Name, Route, Stage, Work},
-    protocol::{Key, Time},
+    protocol::{Key, State, Time},
 };
 
 /// How often a lane may be passed by another while it waits: the greatest weight, and a few turns
@@ -85,6 +85,11 @@ impl Lanes {
             // A publish that led to no start may be given back.
             (_, Stage::Held(held)) if old.state() != new.state() => {
                 self.publishes.remove(&held.job.route.lane);
+                Ok(())
+            }
+            // So may one that goes back to its queue's tail, because there is no room to hold it.
+            (_, Stage::Publishing(it)) if old.state() == State::Queued && old.since < new.since => {
+                self.publishes.remove(&it.job.route.lane);
                 Ok(())
             }
             _ => Ok(()),

@@ -77,7 +77,7 @@ impl Model {
             ensure(has_moved_on || is_over || is_cancelled, "a live caller lost its claim")?;
             let is_revoked =
                 new.history().stopping.as_ref().is_some_and(|it| it.token == old.token);
-            let was_in_time = facts.arrivals.get(&old.token).is_some_and(|at| *at < claim.until);
+            let was_in_time = facts.arrivals.get(&old.token).is_some_and(|it| it.at < claim.until);
             let is_excused = is_cancelled || facts.has_clock_jumped;
             ensure(
                 !(is_revoked && was_in_time) || is_excused,
@@ -87,7 +87,7 @@ impl Model {
         }
         if let Some(claim) = new.claim().filter(|_| !is_same_claim) {
             let has_risen = self.claims.keys().last() < Some(&new.token);
-            // First, since turns are applied again after a power cut, and breaches then ignored.
+            // First, since turns are applied again after a power cut, and failed checks then ignored.
             self.claims.insert(new.token, (key, claim.caller.clone()));
             ensure(has_risen, "a token did not rise")?;
             ensure(old.state() != new.state(), "a work was given a second holder")?;

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     coordinator::{
-        journal::Stamp,
+        journal::{Head, Record, Stamp, TurnStart},
         rules::{Effect, ReplyBody},
         store::{Change, Name, Stage, Store},
     },
@@ -180,6 +180,16 @@ impl Oracle {
     /// The offset before which retention may trim.
     pub fn needed_from(&self) -> u64 {
         self.reader.needed_from
+    }
+
+    /// A reader that begins at a sweep takes the turns before it to be synced.
+    pub fn check_append(&mut self, record: &[u8], committed: Option<Stamp>) {
+        if let Head::Part(part) = Record::decode(0, record).unwrap().unwrap().head
+            && part.begins == Some(TurnStart::TurnAndSweep)
+            && (part.stamp.seq == 1 || committed.is_some_and(|it| it.seq + 1 < part.stamp.seq))
+        {
+            self.breach("a sweep began before the turns ahead of it were committed".into());
+        }
     }
 
     /// What a coordinator says is already in the journal, and stays there.
