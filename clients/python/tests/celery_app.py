@@ -6,7 +6,7 @@ import threading
 import time
 from pathlib import Path
 
-from celery import Celery
+from celery import Celery, Task
 from celery.backends.filesystem import FilesystemBackend
 
 from warrener.celery import Once, Throttled
@@ -19,6 +19,17 @@ class WholeFiles(FilesystemBackend):
         draft = key + b".%d" % threading.get_native_id()
         super().set(draft, value)
         Path(os.fsdecode(self._filename(draft))).replace(os.fsdecode(self._filename(key)))
+
+
+class NoCountdown(Task):
+    def apply_async(self, *args, **options):
+        if options.get("countdown"):
+            raise OSError("it cannot be sent again")
+        return super().apply_async(*args, **options)
+
+
+class Unsendable(Once, NoCountdown):
+    pass
 
 
 def create(url, folder):
@@ -60,6 +71,7 @@ def create(url, folder):
         app.task(perform, name=name, bind=True, shared=False, lazy=False, **once | options)
 
     task("plain")
+    task("unsendable", base=Unsendable)
     task("fresh", fresh_for="1h")
     task("late", acks_late=True, reject_on_worker_lost=True)
     task("automatic", autoretry_for=[Exception], max_retries=0)

@@ -233,6 +233,15 @@ def test_a_paused_task_keeps_its_work_and_headers_but_no_slot(fleet, name):
     assert [(run["retries"], run["tag"]) for run in fleet.runs(name)] == [(0, "mine")] * 3
 
 
+def test_a_task_that_must_wait_and_cannot_be_sent_again_leaves_no_lock(fleet, name):
+    fleet.client.pause(name).wait()
+    with pytest.raises(OSError, match="cannot be sent again"):
+        value(fleet.unsendable.delay(name, lane=name))
+    until(lambda: fleet.state("unsendable", name) == "absent")
+    fleet.client.resume(name).wait()
+    assert value(fleet.unsendable.delay(name, depth=1, lane=name)) == [name, 1]
+
+
 def test_a_throttle_pauses_the_lane_and_spends_no_retry(fleet, name):
     throttled = fleet.automatic.delay(name, lane=name, first=["throttle", 1])
     alone = fleet.automatic.delay(f"alone-{name}", first=["throttle", 1])
