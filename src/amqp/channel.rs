@@ -213,6 +213,21 @@ impl Channel {
     pub async fn close(&self) {
         let _ = reply(self.inner.close(200, "goodbye".into())).await;
     }
+
+    /// A channel holds acks back while a quorum queue is slow, and drops them when it closes. A
+    /// cancel is answered only once the queue has caught up, and the acks then go on.
+    pub async fn close_after_acks(&self, consumer: &mut Consumer) {
+        let cancel = self.inner.basic_cancel(consumer.inner.tag(), BasicCancelOptions::default());
+        // Deliveries that nobody takes would stop the socket from being read.
+        let discarding = async {
+            while consumer.next().await.is_ok() {}
+            pending().await
+        };
+        tokio::select! {
+            _ = reply(cancel) => self.close().await,
+            () = discarding => {}
+        }
+    }
 }
 
 /// Queues every frame before waiting for any, so that they share writes to the socket.

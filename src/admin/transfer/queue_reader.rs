@@ -100,13 +100,11 @@ impl QueueReader {
         Ok(())
     }
 
-    pub async fn close(self) {
-        // A channel holds acks back while a quorum queue is slow, and drops them when it closes.
-        // A cancel is answered only once the queue has caught up, and the acks then go on.
-        if let Some(consumer) = self.consumers.last() {
-            let _ = self.channel.cancel(consumer).await;
+    pub async fn close(mut self) {
+        match self.consumers.last_mut() {
+            Some(consumer) => self.channel.close_after_acks(consumer).await,
+            None => self.channel.close().await,
         }
-        self.channel.close().await;
         for connection in &self.connections {
             connection.close().await;
         }

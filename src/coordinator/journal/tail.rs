@@ -56,7 +56,7 @@ impl Unsynced {
     pub fn push(&mut self, first: Stamp, ledger: &Ledger, changes: Changes) {
         // A sweep begins only once every earlier turn is synced. So a reader that began there and
         // one that has read more agree on what to write again, and each can rely on the other's.
-        if self.turns.is_empty() || ledger.began_sweep_at(first) {
+        if ledger.began_sweep_at(first) {
             self.turns.clear();
             self.synced = Stamp { seq: first.seq.saturating_sub(1), ..first };
         } else if first.seq == 1 {
@@ -156,8 +156,14 @@ impl Tail {
             Follows::Turn(stamp) => return Some(stamp.is_past(end).then(|| order(stamp))),
             Follows::LastUpTo(stamp) => stamp,
         };
-        let mut term = self.turns.range((stamp.epoch, 0, 0)..=order(stamp));
-        match term.rfind(|(_, turn)| turn.head.stamp.is_same_term(stamp)) {
+        let term = self.turns.range((stamp.epoch, 0, 0)..=(stamp.epoch, u64::MAX, u64::MAX));
+        let mut term = term.filter(|(_, turn)| turn.head.stamp.is_same_term(stamp));
+        if stamp.seq == 0 {
+            // That term began by writing every row again, after a repair or a deleted stream.
+            let first = term.next().filter(|it| matches!(it.1.head.follows, Follows::LastUpTo(_)));
+            return Some(first.map(|(at, _)| *at));
+        }
+        match term.rfind(|(at, _)| **at <= order(stamp)) {
             Some((at, _)) => Some(Some(*at)),
             None => (!stamp.is_past(end) || stamp.is_same_term(end)).then_some(None),
         }
@@ -222,9 +228,13 @@ mod tests {
 
     #[test]
     fn a_term_that_the_tail_no_longer_holds_is_a_gap() {
-        for seq in [0, 900] {
-            assert_eq!(restored(&[(stamp(3, 1), Follows::LastUpTo(stamp(2, seq)))]), (vec![], 1));
-        }
+        assert_eq!(restored(&[(stamp(3, 1), Follows::LastUpTo(stamp(2, 900)))]), (vec![], 1));
+    }
+
+    #[test]
+    fn what_follows_a_repair_counts_though_the_repair_is_lost() {
+        let turns = [(stamp(3, 1), Follows::LastUpTo(stamp(2, 0)))];
+        assert_eq!(restored(&turns), (vec![row(stamp(3, 1))], 0));
     }
 
     #[test]

@@ -49,8 +49,7 @@ impl Rules {
         let (mut given, mut each) = (Given::parse(Job::with_url(shared, "-"))?, Each::default());
         given.check(&self.works.cx, false)?;
         for some in urls.chunks(READ_AHEAD) {
-            // Made together, new lanes' names lie together in memory. One between each two pages
-            // would keep the room that those leave as they grow from being used again.
+            // New lanes' names are allocated together, so that they do not fragment the heap.
             let located = Vec::from_iter(some.iter().map(|url| given.job.locate_url::<Name>(url)));
             located.iter().for_each(|(key, _)| self.store().prefetch(key));
             for lane in located.iter().filter_map(|(_, lane)| lane.as_deref()) {

@@ -89,8 +89,11 @@ impl Caller {
         while world.broker.alarm_until <= world.now
             && let Some((fast, mail)) = self.outbox.pop(world.now)
         {
-            if let Mail::Calls(_, body) = &mail {
-                let arrival = Arrival { at: world.now, is_fast: fast.is_some() };
+            let fast_inbox = fast.as_deref().map(Name::from);
+            let arrives =
+                fast_inbox.as_ref().is_none_or(|it| world.broker.fast_inboxes.contains_key(it));
+            if let (Mail::Calls(_, body), true) = (&mail, arrives) {
+                let arrival = Arrival { at: world.now, fast_inbox };
                 world.oracle.facts.note_arrival(&calls(body), arrival);
             }
             // A node that is down returns nothing.

@@ -317,8 +317,9 @@ impl Coordinator {
     fn leave_inbox(&mut self, world: &mut World) {
         if let Some(consumer) = self.consumer.take() {
             world.broker.inbox.leave(consumer);
-            world.broker.fast_inboxes.remove(&fast_inbox(consumer));
-            world.oracle.facts.arrivals.retain(|_, arrival| !arrival.is_fast);
+            let lost = fast_inbox(consumer);
+            world.broker.fast_inboxes.remove(&lost);
+            world.oracle.facts.arrivals.retain(|_, it| it.fast_inbox.as_ref() != Some(&lost));
         }
         self.prefetched.clear();
     }

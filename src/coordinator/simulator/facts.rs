@@ -31,11 +31,11 @@ pub(super) struct Facts {
     pub recalls: usize,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub(super) struct Arrival {
     pub at: Time,
-    /// It is lost with that inbox's coordinator.
-    pub is_fast: bool,
+    /// The fast inbox that it came to, if any. What is there is lost with its coordinator.
+    pub fast_inbox: Option<Name>,
 }
 
 impl Facts {
@@ -51,7 +51,7 @@ impl Facts {
 
     pub fn note_arrival(&mut self, calls: &[Value], arrival: Arrival) {
         for token in calls.iter().filter_map(|call| call["token"].as_u64()) {
-            self.arrivals.entry(token).or_insert(arrival);
+            self.arrivals.entry(token).or_insert_with(|| arrival.clone());
         }
     }
 }

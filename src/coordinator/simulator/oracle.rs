@@ -42,7 +42,7 @@ pub(super) struct Oracle {
     turns: Vec<Turn>,
     committed: usize,
     /// Turns that a new leader may bring back, by epoch, sequence number and leader.
-    spare: BTreeMap<(u64, u64, u64), Turn>,
+    restorable: BTreeMap<(u64, u64, u64), Turn>,
     /// The power has been cut, and no leader has begun since.
     is_cut: bool,
     /// When the latest runs began.
@@ -101,14 +101,15 @@ impl Oracle {
     fn on_first_turn(&mut self, first: Turn, broker: &Broker) {
         if std::mem::take(&mut self.is_cut) || self.reader.rows != self.model.state.rows {
             let uncommitted = self.turns[self.committed..].iter().cloned();
-            let spare = uncommitted.chain(synced_turns(&broker.synced));
-            let spare = spare.filter(|turn| !turn.changes.is_empty());
-            self.spare.extend(
-                spare.map(|turn| ((turn.stamp.epoch, turn.stamp.seq, turn.stamp.leader), turn)),
+            let others = uncommitted.chain(synced_turns(&broker.synced));
+            let others = others.filter(|turn| !turn.changes.is_empty());
+            self.restorable.extend(
+                others.map(|turn| ((turn.stamp.epoch, turn.stamp.seq, turn.stamp.leader), turn)),
             );
             let counts = (self.committed..=self.turns.len()).rev();
             let mut best: Option<(Vec<Turn>, Model)> = None;
-            // A turn that was lost fits too, if a later one wrote all its rows. But then they clash.
+            // A lost turn gives the same rows if a later one wrote over all of its own. That one
+            // then fails a check, since it was made from other rows.
             for turns in counts.flat_map(|count| self.explain(count)) {
                 let (model, is_sound) = self.replay(&turns);
                 if is_sound || best.is_none() {
@@ -129,14 +130,14 @@ impl Oracle {
         self.turns.push(Turn { changes: Vec::new(), ..first });
     }
 
-    /// Each way to give the stream's rows, from the first `count` turns and the latest spare ones.
+    /// Each way to give the stream's rows, from the first `count` turns and the latest restorable ones.
     fn explain(&self, count: usize) -> impl Iterator<Item = Vec<Turn>> {
         let extend =
             |rows: &mut Rows, turn: &Turn| turn.changes.iter().for_each(|it| apply(rows, it));
         let (kept, mut rows) = (&self.turns[..count], Rows::new());
         kept.iter().for_each(|turn| extend(&mut rows, turn));
         let is_later = |turn: &&Turn| kept.last().is_none_or(|last| turn.stamp.is_past(last.stamp));
-        let mut later: Vec<_> = self.spare.values().rev().filter(is_later).take(8).collect();
+        let mut later: Vec<_> = self.restorable.values().rev().filter(is_later).take(8).collect();
         later.reverse();
         (0..1_u32 << later.len()).filter_map(move |subset| {
             let picked = || {
@@ -269,8 +270,10 @@ impl Oracle {
         };
         let ready =
             broker.copies.iter().filter(|copy| !copy.was_delivered && is_dispatched(copy.key));
-        // Each new leader publishes again what the last did not see confirmed, so count the works.
-        let depth = ready.map(|copy| copy.key).collect::<BTreeSet<_>>().len();
+        // Each new leader publishes again what the last did not see confirmed.
+        let keys = Vec::from_iter(ready.map(|copy| copy.key));
+        let for_each_leader = keys.len() / self.epoch().max(1) as usize;
+        let depth = BTreeSet::from_iter(keys).len().max(for_each_leader);
         let worth = self.starts.len();
         // A fault can stop a fleet that was busy.
         let most =

@@ -99,6 +99,7 @@ struct Unusual {
 }
 
 impl PageId {
+    /// A template, which is part of the stored format.
     fn usual_text(&self) -> Sample {
         let kind = self.section.queue.split_once(".work.").map_or("", |(_, kind)| kind);
         join(

@@ -138,9 +138,9 @@ impl Frontier {
             Some(filled) => {
                 // All of a lane's pages share one copy of its name.
                 let lane = self.page(filled).id.lane.clone();
-                self.begin(PageId { lane, ..id }, work, held)
+                self.new_page(PageId { lane, ..id }, work, held)
             }
-            None => self.begin(PageId { from: 0, ..id }, work, held),
+            None => self.new_page(PageId { from: 0, ..id }, work, held),
         };
         self.keys.insert(&key, number);
         self.edit(number, |page| page.insert(key, work, held));
@@ -224,9 +224,9 @@ impl Frontier {
         }
     }
 
-    /// Buffers are allocated many at a time, so that they lie together. A page that grows leaves
-    /// its buffer, and a small hole between two lasting allocations would never be used again.
-    fn begin(&mut self, id: PageId, work: &Work, held: &Held) -> PageNo {
+    /// A page soon outgrows its first buffer. Those are allocated many at a time, so that once
+    /// freed they merge into a block that is large enough to be used again.
+    fn new_page(&mut self, id: PageId, work: &Work, held: &Held) -> PageNo {
         if self.buffers.is_empty() {
             self.buffers.resize_with(BUFFERS, || Vec::with_capacity(BUFFER_BYTES));
         }
