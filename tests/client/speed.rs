@@ -23,15 +23,22 @@ async fn count(client: &Client, state: State) -> u64 {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_busy_client_needs_no_durable_inbox() {
     let (warren, client) = serving().await;
-    for job in numbered("warm", 20) {
-        client.submit(job).await.unwrap();
-    }
-    let caller = warren.caller();
-    let (inbox, exchange) = (warren.name("rpc").into(), warren.namespace.clone().into());
-    // A call that went there would be lost, and resent only after its timeout.
-    let channel = caller.spare_channel();
-    channel.queue_unbind(inbox, exchange, "rpc".into(), Default::default()).await.unwrap();
-    assert!(client.with_timeout(4 * crate::SECOND).submit("a").await.unwrap().is_accepted());
+    let (caller, hasty) = (warren.caller(), client.with_timeout(4 * crate::SECOND));
+    let (inbox, exchange, channel) = (warren.name("rpc"), &*warren.namespace, caller.spare_channel());
+    // A client stays with the durable inbox for a while if that is slow to name the fast one.
+    eventually_async("a call is answered with the inbox unbound", async || {
+        for job in numbered("warm", 20) {
+            client.submit(job).await.unwrap();
+        }
+        let (inbox, rpc) = (|| inbox.as_str().into(), || "rpc".into());
+        // A call that went there would be lost, and resent only after its timeout.
+        channel.queue_unbind(inbox(), exchange.into(), rpc(), Default::default()).await.unwrap();
+        let is_answered = hasty.submit("a").await.is_ok();
+        let (options, arguments) = Default::default();
+        channel.queue_bind(inbox(), exchange.into(), rpc(), options, arguments).await.unwrap();
+        is_answered
+    })
+    .await;
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -6,7 +6,7 @@ use crate::{
     HOUR, SECOND, await_state, connect, output,
     puppet::Puppet,
     serving, state,
-    support::{Scratch, Warren},
+    support::{Scratch, Warren, eventually},
 };
 
 /// The job goes to another worker at once, and nothing counts against it.
@@ -73,12 +73,14 @@ async fn a_worker_stops_although_no_coordinator_answers() {
 #[tokio::test(flavor = "multi_thread")]
 async fn the_first_signal_closes_and_the_second_halts() {
     let ((warren, client), scratch) = (serving().await, Scratch::create().unwrap());
-    let script = r#"until [ -e "$WARRENER_URL" ]; do sleep 0.05; done; printf finished"#;
+    let script = r#"touch "$WARRENER_URL.begun"
+        until [ -e "$WARRENER_URL" ]; do sleep 0.05; done; printf finished"#;
     let arguments = ["work", "--concurrency", "2", "--close-for", "1h", "--", "sh", "-c", script];
     let worker = warren.launch(warren.command(&arguments).current_dir(&scratch.path));
     client.submit_all(["short", "endless"]).await.unwrap();
-    await_state(&client, "short", State::Running).await;
-    await_state(&client, "endless", State::Running).await;
+    for mark in ["short.begun", "endless.begun"] {
+        eventually("the program has begun", || scratch.path.join(mark).exists());
+    }
 
     worker.terminate();
     worker.await_log("closing");

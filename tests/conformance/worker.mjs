@@ -27,7 +27,8 @@ const handlers = {
     const began = performance.now();
     while (performance.now() < began + 4_000);
   },
-  exit: () => process.exit(1),
+  // A second death counts only once a probe has found the worker alive.
+  exit: () => sleep(300).then(() => process.exit(1)),
 };
 
 const client = await Client.connect();

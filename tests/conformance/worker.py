@@ -36,6 +36,8 @@ def handle(run):
             while time.monotonic() < began + 4:
                 pass
         case "exit":
+            # A second death counts only once a probe has found the worker alive.
+            time.sleep(0.3)
             os._exit(1)
     return None
 

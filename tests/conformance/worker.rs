@@ -38,7 +38,11 @@ async fn handle(job: Run) -> Result<Outcome, Failure> {
             let began = Instant::now();
             while began.elapsed() < Duration::from_secs(4) {}
         }
-        "exit" => std::process::exit(1),
+        "exit" => {
+// A second death counts only once a probe has found the worker alive.
+std::thread::sleep(Duration::from_millis(300));
+std::process::exit(1)
+}
         _ => {}
     }
     Ok(Outcome::done())

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::{
     Shell, assert_has, column, kill,
-    support::{Scratch, Warren, job, with},
+    support::{Scratch, Warren, eventually, job, with},
 };
 
 fn with_dead_jobs() -> Warren {
@@ -118,5 +118,6 @@ fn jobs_that_were_dead_lettered_are_put_back_and_other_messages_are_left() {
         (1..1_200).map(|_| caller.take().json()["url"].to_string()),
     );
     assert_eq!(again.len(), 1_199);
+    eventually("the junk is back", || caller.depth(&rejected) == Some(1_200));
     assert_has(&warren.says("requeue"), "Put back 0 jobs. Left 1,200 other messages");
 }

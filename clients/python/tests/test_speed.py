@@ -40,9 +40,11 @@ def test_silence_ends_the_use_of_a_fast_inbox_only_when_the_leader_names_another
 
 
 async def test_calls_go_back_to_the_durable_inbox_when_their_leader_has_gone(warren, client):
-    for _ in range(20):
+    async def is_fast():
         await client.ping()
-    assert client._caller._routing.key.startswith("fast.")
+        return client._caller._routing.key.startswith("fast.")
+
+    await eventually(is_fast)
     warren.coordinator.end()
     await eventually(lambda: warren.consumers("rpc") == 0)
     reply = client.submit(Job("a"))
@@ -76,11 +78,13 @@ async def test_jobs_claimed_behind_a_long_one_go_to_an_idle_worker_unblamed(warr
         most_claimed = max(most_claimed, states["running"])
         return states[state] >= count
 
+    async def has_stuck():
+        return await is_at("running", 1) and is_stuck.is_set()
+
     urls = [*map(str, range(600)), "stuck", *map(str, range(600, 700))]
     await client.submit_all(map(Job, urls))
     warren.work(client, quick)
-    await eventually(lambda: is_at("done", 600))
-    await is_stuck.wait()
+    await eventually(has_stuck)
     warren.work(await warren.connect(), lambda run: [run.attempt, run.crashes])
     await eventually(lambda: is_at("done", 700))
     assert most_claimed > 2 and (await client.result(Job("600"))).result == [1, 0]

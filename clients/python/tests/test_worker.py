@@ -440,7 +440,7 @@ async def test_a_job_that_has_outlived_two_workers_runs_alone(warren, client):
 
 
 async def test_waiting_to_run_alone_does_not_use_up_run_for(warren, client, gate):
-    killer = Job("killer", run_for=2, attempts=1, lane="lane")
+    killer = Job("killer", run_for=4, attempts=1, lane="lane")
     await client.submit(killer)
     for _ in range(2):
         assert await exit_status(warren.spawn(*WORKER_PROCESS)) == -signal.SIGKILL
@@ -451,7 +451,7 @@ async def test_waiting_to_run_alone_does_not_use_up_run_for(warren, client, gate
     await reaches(client, killer, state="held")
     await client.resume("lane")
     await reaches(client, killer, state="queued")
-    assert (await client.result(killer, wait=3)).status == "timeout"
+    assert (await client.result(killer, wait=5)).status == "timeout"
     gate.opened.set()
     assert (await client.result(killer)).status == "done"
     assert [run.url for run in gate.runs] == ["long", "killer"]

@@ -12,6 +12,8 @@ from warrener import Client, Worker
 def handle(run):
     os.write(1, f"{run.url}\n".encode())
     if run.url == "killer":
+        # A second death counts only once a probe has found the worker alive.
+        time.sleep(0.3)
         os.kill(os.getpid(), signal.SIGKILL)
     while run.payload and not Path(run.payload).exists():
         time.sleep(0.02)
