@@ -24,7 +24,8 @@ async fn count(client: &Client, state: State) -> u64 {
 async fn a_busy_client_needs_no_durable_inbox() {
     let (warren, client) = serving().await;
     let (caller, hasty) = (warren.caller(), client.with_timeout(4 * crate::SECOND));
-    let (inbox, exchange, channel) = (warren.name("rpc"), &*warren.namespace, caller.spare_channel());
+    let (inbox, exchange, channel) =
+        (warren.name("rpc"), &*warren.namespace, caller.spare_channel());
     // A client stays with the durable inbox for a while if that is slow to name the fast one.
     eventually_async("a call is answered with the inbox unbound", async || {
         for job in numbered("warm", 20) {

@@ -39,10 +39,10 @@ async fn handle(job: Run) -> Result<Outcome, Failure> {
             while began.elapsed() < Duration::from_secs(4) {}
         }
         "exit" => {
-// A second death counts only once a probe has found the worker alive.
-std::thread::sleep(Duration::from_millis(300));
-std::process::exit(1)
-}
+            // A second death counts only once a probe has found the worker alive.
+            std::thread::sleep(Duration::from_millis(300));
+            std::process::exit(1)
+        }
         _ => {}
     }
     Ok(Outcome::done())

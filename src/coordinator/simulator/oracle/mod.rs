@@ -1,5 +1,7 @@
 //! The invariants that hold between the journal and the world outside it.
 
+mod takeover;
+
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use serde_json::Value;
@@ -9,7 +11,7 @@ use super::{
     caller::PREFETCH,
     facts::Facts,
     model::Model,
-    reader::{Reader, Rows, Turn, apply, synced_turns},
+    reader::{Reader, Turn},
     workload::Profile,
 };
 use crate::{
@@ -95,71 +97,6 @@ impl Oracle {
                 self.breach(format!("the store has grown to {bytes} bytes"));
             }
         }
-    }
-
-    /// A new leader begins with every committed turn, and perhaps with some that followed them.
-    fn on_first_turn(&mut self, first: Turn, broker: &Broker) {
-        if std::mem::take(&mut self.is_cut) || self.reader.rows != self.model.state.rows {
-            let uncommitted = self.turns[self.committed..].iter().cloned();
-            let others = uncommitted.chain(synced_turns(&broker.synced));
-            let others = others.filter(|turn| !turn.changes.is_empty());
-            self.restorable.extend(
-                others.map(|turn| ((turn.stamp.epoch, turn.stamp.seq, turn.stamp.leader), turn)),
-            );
-            let counts = (self.committed..=self.turns.len()).rev();
-            let mut best: Option<(Vec<Turn>, Model)> = None;
-            // A lost turn gives the same rows if a later one wrote over all of its own. That one
-            // then fails a check, since it was made from other rows.
-            for turns in counts.flat_map(|count| self.explain(count)) {
-                let (model, is_sound) = self.replay(&turns);
-                if is_sound || best.is_none() {
-                    best = Some((turns, model));
-                }
-                if is_sound {
-                    break;
-                }
-            }
-            match best {
-                Some(best) => (self.turns, self.model) = best,
-                None => {
-                    self.breach("a new leader lacks a committed change, or has a false one".into())
-                }
-            }
-        }
-        self.model.lanes.on_takeover();
-        self.turns.push(Turn { changes: Vec::new(), ..first });
-    }
-
-    /// Each way to give the stream's rows, from the first `count` turns and the latest restorable ones.
-    fn explain(&self, count: usize) -> impl Iterator<Item = Vec<Turn>> {
-        let extend =
-            |rows: &mut Rows, turn: &Turn| turn.changes.iter().for_each(|it| apply(rows, it));
-        let (kept, mut rows) = (&self.turns[..count], Rows::new());
-        kept.iter().for_each(|turn| extend(&mut rows, turn));
-        let is_later = |turn: &&Turn| kept.last().is_none_or(|last| turn.stamp.is_past(last.stamp));
-        let mut later: Vec<_> = self.restorable.values().rev().filter(is_later).take(8).collect();
-        later.reverse();
-        (0..1_u32 << later.len()).filter_map(move |subset| {
-            let picked = || {
-                (0..).zip(&later).filter(move |(at, _)| subset >> at & 1 == 1).map(|(_, it)| *it)
-            };
-            let mut rows = rows.clone();
-            picked().for_each(|turn| extend(&mut rows, turn));
-            (rows == self.reader.rows).then(|| kept.iter().chain(picked()).cloned().collect())
-        })
-    }
-
-    /// The model after these turns, and whether the uncommitted ones pass its checks. The facts have
-    /// moved on since the turns were made, so a failed check is no breach.
-    fn replay(&self, turns: &[Turn]) -> (Model, bool) {
-        let (mut model, mut is_sound) = (Model::default(), true);
-        for (at, turn) in turns.iter().enumerate() {
-            for change in &turn.changes {
-                let checked = model.apply(change, &self.facts, self.latest_clock);
-                is_sound &= checked.is_ok() || at < self.committed;
-            }
-        }
-        (model, is_sound)
     }
 
     /// The stream is read again. The model stands still until a leader has begun.
