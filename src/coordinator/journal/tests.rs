@@ -82,11 +82,21 @@ impl Stream {
     }
 
     fn catch_up(&mut self, follower: &mut Follower<Store>) -> Result<(Vec<Change>, usize), Damage> {
+        self.catch_up_while(follower, |_, _| {})
+    }
+
+    /// `meanwhile` acts before each subscription.
+    fn catch_up_while(
+        &mut self,
+        follower: &mut Follower<Store>,
+        mut meanwhile: impl FnMut(&mut Stream, Start),
+    ) -> Result<(Vec<Change>, usize), Damage> {
         let start = follower.subscribe(self.messages.len() as u64 * 100);
         let (mut news, mut at, mut read) = (Progress::Seek(start), 0, 0);
         while !follower.is_caught_up() {
             assert_ne!(news, Progress::LostRecords);
             if let Progress::Seek(start) = news {
+                meanwhile(self, start);
                 at = self.first.max(match start {
                     Start::First => 0,
                     Start::Last => self.messages.len().saturating_sub(1),
@@ -240,6 +250,31 @@ fn a_sound_trim_that_comes_after_a_readers_mark_is_not_taken_for_damage() {
     }
     let first = stream.anchors[sweeps].offset as usize;
     assert_eq!(read_from(first, &stream, &mut follower), Ok(Progress::Seek(Start::First)));
+}
+
+#[test]
+fn a_sweep_whose_end_a_power_cut_took_is_read_once_a_successor_has_ended_it() {
+    let mut stream = Stream::churn(200);
+    while !stream.writer.is_sweeping() {
+        stream.commit(&[row(1, 5)]);
+    }
+    // The successor bids with what it had read before the cut.
+    let Ledger { last: after, sweep_under_way: anchor, .. } = stream.leader.ledger;
+    stream.append(Head::Takeover { leader: 7, after, anchor }.encode());
+    stream.writer = Writer::new(&stream.leader.ledger, POLICY);
+
+    let end_and_trim = |stream: &mut Stream, start| {
+        if start == Start::First && stream.first == 0 {
+            while stream.writer.is_sweeping() {
+                stream.commit(&[]);
+            }
+            stream.commit(&[]);
+            stream.first = anchor.unwrap().offset as usize;
+        }
+    };
+    let found = stream.catch_up_while(&mut Follower::new(Store::default()), end_and_trim);
+    assert_eq!(found.unwrap().0, rows(&stream.leader.state));
+    assert!(stream.first > 0);
 }
 
 #[test]

@@ -182,14 +182,6 @@ fn every_invariant_holds_under_faults() {
     assert!(seeds().count() < QUICK_SEEDS.count() || seen.values().all(|count| *count > 0));
 }
 
-/// In these a power cut takes a sweep's end, a reader gives that sweep up, and a successor ends it.
-#[test]
-fn a_sweep_that_was_once_cut_short_can_still_be_read_from() {
-    for seed in [1_283, 4_027].map(Seed) {
-        assert_eq!(Simulation::new(seed.0).run().err(), None);
-    }
-}
-
 #[test]
 fn a_seed_replays_exactly() {
     let journal = || Simulation::new(7).run().unwrap().broker.stream;
