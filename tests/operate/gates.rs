@@ -161,7 +161,7 @@ fn a_message_passes_once_and_as_it_was_sent() {
     site.warren.says("forget --worker gate.g 7");
     site.publish_numbers(7..8, &[]);
     assert_eq!(site.take_numbers(1), [7]);
-    assert_has(&site.warren.says("gate show g"), "1 duplicates");
+    assert_has(&site.warren.says("gate show g"), "1 duplicate,");
 }
 
 #[test]

@@ -166,7 +166,7 @@ fn show(output: Output, global: &Global, gate: &Gate) -> Result<()> {
         ("Refused", in_queue(gate.refused, global.namespace.refused(name))),
         (
             "This epoch",
-            Some(format!("{passed} passed, {duplicates} duplicates, {refused} refused")),
+            Some(format!("{passed} passed, {duplicates} duplicate, {refused} refused")),
         ),
         ("Error", gate.error.clone()),
     ];

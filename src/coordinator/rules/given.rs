@@ -121,5 +121,5 @@ pub(super) fn without_ticket(job: &Json) -> Json {
 }
 
 pub(super) fn not_allowed(queue: &str) -> String {
-    format!("the coordinator may not publish to `{queue}`; allow it with `serve --allow-queue`")
+    format!("the leader may not publish to `{queue}`; start every coordinator with `--allow-queue` for it")
 }

@@ -48,7 +48,7 @@ pub(super) fn check_target(settings: &Settings, target: &Target) -> Result<(), S
         }
         Target::Queue(queue) if !settings.allows_queue(queue) => Err(not_allowed(queue)),
         Target::Exchange(exchange) if !settings.allows_exchange(exchange) => Err(format!(
-            "the coordinator may not publish to `{exchange}`; allow it with `serve --allow-exchange`"
+            "the leader may not publish to `{exchange}`; start every coordinator with `--allow-exchange` for it"
         )),
         _ => Ok(()),
     }
