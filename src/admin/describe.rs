@@ -141,9 +141,6 @@ pub(crate) fn stored(overview: &Overview) -> String {
 /// They take room, and no count of works shows them.
 pub(crate) fn remembered(overview: &Overview) -> Option<String> {
     let works = super::text::counted(overview.remembered, "ended job");
-    (overview.remembered > 0).then(|| {
-        format!(
-            "with {works}, remembered for about an hour so that no late copy runs"
-        )
-    })
+    (overview.remembered > 0)
+        .then(|| format!("with {works}, remembered for about an hour so that no late copy runs"))
 }

@@ -164,10 +164,7 @@ fn show(output: Output, global: &Global, gate: &Gate) -> Result<()> {
         ("Backlog", in_queue(gate.backlog, gate.exchange.clone())),
         ("Held", in_queue(gate.held, "the coordinator".into())),
         ("Refused", in_queue(gate.refused, global.namespace.refused(name))),
-        (
-            "This epoch",
-            Some(format!("{passed} passed, {duplicates} duplicate, {refused} refused")),
-        ),
+        ("This epoch", Some(format!("{passed} passed, {duplicates} duplicate, {refused} refused"))),
         ("Error", gate.error.clone()),
     ];
     output.describe(gate, &facts)

@@ -121,5 +121,7 @@ pub(super) fn without_ticket(job: &Json) -> Json {
 }
 
 pub(super) fn not_allowed(queue: &str) -> String {
-    format!("the leader may not publish to `{queue}`; start every coordinator with `--allow-queue` for it")
+    format!(
+        "the leader may not publish to `{queue}`; start every coordinator with `--allow-queue` for it"
+    )
 }

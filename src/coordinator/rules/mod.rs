@@ -133,6 +133,7 @@ impl Rules {
         (self.waiters, self.schedules) = (Waiters::take_over(works), Schedules::new(&works.cx));
         (self.processes, self.listings, self.standbys) = Default::default();
         works.callers.probe_everyone(&mut works.cx);
+        works.repeat_last_grants();
         works.cx.announce(Event::LeaderElected { leader: works.cx.settings.name.clone(), epoch });
         self.gates = Gates::take_over(&mut works.cx);
         let last_written = Time(works.cx.store.last_token / 1_000);

@@ -5,6 +5,9 @@ use serde::{Deserialize, Serialize};
 use super::Name;
 use crate::protocol::{Json, Key, Time, Token};
 
+/// The correlation id of an answer that is sent again, if the first one's is not known.
+const REPEAT: &str = "repeat";
+
 /// The work that it waits on, and its position among those who wait there.
 pub(crate) type WaiterId = (Key, Token);
 
@@ -40,6 +43,19 @@ pub(crate) struct Asker {
 /// What makes two calls of one caller the same call.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct CallId(Name, Option<u32>);
+
+impl CallId {
+    /// How to answer the call again. A name with no index may be a `call_id`, and as a correlation
+    /// id it could then be taken for that of another call.
+    pub fn asker(&self, caller: &Name) -> Asker {
+        let (correlation_id, call_id) = match self {
+            CallId(name, Some(_)) => (name.clone(), None),
+            CallId(name, None) => (REPEAT.into(), Some(name.clone())),
+        };
+        let (reply_to, correlation_id) = (Some(caller.clone()), Some(correlation_id));
+        Asker { reply_to, correlation_id, index: self.1, call_id }
+    }
+}
 
 impl Asker {
     /// `None` for a call with no name at all, which nothing can repeat.

@@ -94,6 +94,10 @@ impl Callers {
         }
     }
 
+    pub fn claims(&self) -> impl Iterator<Item = (Key, Token)> {
+        self.callers.values().flat_map(|caller| &caller.claims).copied()
+    }
+
     pub fn add_wait(&mut self, caller: &Name, id: WaiterId, now: Time) {
         self.watch(caller, now).waits.insert(id);
     }

@@ -154,3 +154,22 @@ fn works_that_are_absent_and_still_stored_are_counted() {
     script.wait("2h");
     assert_eq!(script.rules.overview().remembered, 0);
 }
+
+#[test]
+fn a_new_leader_repeats_the_last_grants_since_nobody_may_ask_for_them_again() {
+    let mut script = Script::new();
+    let answers = ["old", "new", "ended"].map(|url| {
+        script.submit(job(url));
+        let job = script.queue.pop_front().unwrap();
+        let start = json!({"op": "start", "job": job, "call_id": url});
+        let answer = script.expect("run", "worker", start);
+        if url == "old" {
+            script.wait("1m");
+        } else if url == "ended" {
+            script.report(&super::Run { job, answer: answer.clone() }, json!({"op": "done"}));
+        }
+        answer
+    });
+    script.fail_over();
+    assert_eq!(script.answers["repeat"], answers[1..2]);
+}

@@ -1,5 +1,7 @@
 //! A job's run: `start`, `release`, revocation, and the death of its worker.
 
+use std::cmp::Reverse;
+
 use super::{Works, claim, is_resend, retries::jitter};
 use crate::{
     coordinator::{
@@ -18,6 +20,9 @@ const STOP_WITHIN: Span = Span::seconds(5);
 const REPUBLISH_AFTER_CRASH: Span = Span::seconds(1);
 /// Spreads a dead worker's jobs out, so that one which crashes workers takes no other down again.
 const CRASH_JITTER: Span = Span::seconds(5);
+/// A new leader repeats the grants of its predecessor's last 10 s, and only the newest of those.
+const REPEATED_MICROS: Token = 10_000_000;
+const REPEATED_GRANTS: usize = 1_000;
 const MAX_CRASHES: u32 = 5;
 const DIED: &str = "its worker died";
 
@@ -235,6 +240,23 @@ impl Works {
         }
         let until = self.cx.now + Span(jitter(key, work.token, CRASH_JITTER.0));
         self.hold(key, work, run.job, Some(until));
+    }
+
+    /// For a new leader. A call that came twice can be refused and then granted, and its caller does
+    /// not resend it. If that grant was lost with its leader, the job would stay running for good.
+    pub fn repeat_last_grants(&mut self) {
+        let oldest = self.cx.term.inherited.saturating_sub(REPEATED_MICROS);
+        let mut recent = Vec::from_iter(self.callers.claims().filter(|(_, it)| *it >= oldest));
+        recent.sort_unstable_by_key(|(_, token)| Reverse(*token));
+        for (key, token) in recent.into_iter().take(REPEATED_GRANTS) {
+            let work = self.get(key);
+            if let Stage::Running(run) = &work.stage
+                && let Some(call) = run.claim.call.as_ref().filter(|_| work.token == token)
+            {
+                let answer = running(&Given::stored(run.job.text.clone()), &work);
+                self.cx.send(&call.asker(&run.claim.caller), answer);
+            }
+        }
     }
 }
 
