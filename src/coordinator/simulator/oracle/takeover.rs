@@ -13,7 +13,8 @@ impl Oracle {
         if std::mem::take(&mut self.is_cut) || self.reader.rows != self.model.state.rows {
             let uncommitted = self.turns[self.committed..].iter().cloned();
             let others = uncommitted.chain(synced_turns(&broker.synced));
-            let others = others.filter(|turn| !turn.changes.is_empty());
+            let others = others
+                .filter(|turn| !turn.changes.is_empty() && turn.stamp.epoch < first.stamp.epoch);
             self.restorable.extend(
                 others.map(|turn| ((turn.stamp.epoch, turn.stamp.seq, turn.stamp.leader), turn)),
             );
@@ -41,7 +42,8 @@ impl Oracle {
         self.turns.push(Turn { changes: Vec::new(), ..first });
     }
 
-    /// Each way to give the stream's rows, from the first `count` turns and the latest restorable ones.
+    /// Each way to give the stream's rows, from the first `count` turns and the latest restorable
+    /// ones. The fullest come first, since no check notices a turn that is left out.
     fn explain(&self, count: usize) -> impl Iterator<Item = Vec<Turn>> {
         let extend =
             |rows: &mut Rows, turn: &Turn| turn.changes.iter().for_each(|it| apply(rows, it));
@@ -50,7 +52,7 @@ impl Oracle {
         let is_later = |turn: &&Turn| kept.last().is_none_or(|last| turn.stamp.is_past(last.stamp));
         let mut later: Vec<_> = self.restorable.values().rev().filter(is_later).take(8).collect();
         later.reverse();
-        (0..1_u32 << later.len()).filter_map(move |subset| {
+        (0..1_u32 << later.len()).rev().filter_map(move |subset| {
             let picked = || {
                 (0..).zip(&later).filter(move |(at, _)| subset >> at & 1 == 1).map(|(_, it)| *it)
             };
