@@ -205,9 +205,9 @@ macro_rules! caught {
 caught! {
     a_journal_without_its_epoch_check_is_caught: NoEpochCheck, "", 3;
     answering_before_the_read_back_is_caught: AnswerBeforeReadBack, "not in the journal", 0;
-    answering_before_the_sync_is_caught: AnswerBeforeSync, "lacks a committed change", 3;
+    answering_before_the_sync_is_caught: AnswerBeforeSync, "lacks a committed change", 7;
     a_client_that_keeps_a_late_grant_is_caught: KeepLateGrants, "never came to rest", 1109;
     a_deadline_that_overtakes_a_report_is_caught: ExpireUnheard, "revoked after its report", 1205;
     a_result_stored_without_room_is_caught: CopyWithoutRoom, "the store has grown", 1;
-    believing_a_frozen_queue_is_empty_is_caught: BelieveFalseZero, "vanished unfinished", 534;
+    believing_a_frozen_queue_is_empty_is_caught: BelieveFalseZero, "vanished unfinished", 730;
 }
