@@ -185,7 +185,7 @@ fn a_drain_fails_while_any_job_is_unconfirmed() {
     eventually("both are in the queue", || caller.depth(&queue) == Some(2));
 
     let drain = format!("{} --wait 0", to(&target));
-    assert_has(&source.fails(1, &drain), "serve --allow-queue");
+    assert_has(&source.fails(1, &drain), "with `--allow-queue`");
     assert_eq!(caller.state(&delayed), "held");
     strict.kill();
     target.serve(&["--allow-queue", "legacy-*"]);
