@@ -2,7 +2,7 @@
 
 use super::reader::Rows;
 use crate::{
-    coordinator::store::{Change, Flow, Lane, Limits, Member, Name, RowId, Work},
+    coordinator::store::{Change, Flow, Lane, Limits, Member, Name, RowId, Stage, Work},
     protocol::{FlowState, Key, State, Time, Token},
 };
 
@@ -57,6 +57,17 @@ impl Snapshot {
             .filter_map(|lane| Some(self.lane(lane)?.pause.as_ref()?.until))
             .max()
             .unwrap_or_default()
+    }
+
+    /// An ordered lane waits for its first job's delay or retry.
+    pub fn blocked_until(&self, lane: &Name) -> Time {
+        let kept = self.works().filter(|(_, it)| it.job().is_some_and(|it| it.route.lane == *lane));
+        match kept.map(|(_, work)| work).min_by_key(|work| work.accepted()).map(|it| &it.stage) {
+            Some(Stage::Held(held)) if self.limits(lane).ordered == Some(true) => {
+                held.until.unwrap_or_default()
+            }
+            _ => Time(0),
+        }
     }
 
     /// Revoked runs count until they have stopped.

@@ -230,6 +230,7 @@ impl Oracle {
         let activity = [lane, "*"].map(|lane| self.model.lane_activity.get(lane).copied());
         let since =
             activity.into_iter().flatten().fold(self.model.state.paused_until(lane), Time::max);
+        let since = since.max(self.model.state.blocked_until(lane));
         let learned = self.model.state.lane(lane).and_then(|row| row.throttling.as_ref()?.learned);
         let gap = Span(learned.map_or(0, |learned| (1e3 / learned.rate) as u64));
         now > since + gap + STARVED_AFTER && self.model.state.running(lane) == 0
