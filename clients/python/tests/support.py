@@ -87,4 +87,7 @@ class Warren:
             return channel.queue_declare(f"{self.namespace}.{queue}", passive=True).method
 
     async def close(self):
+        # pytest shows this if the test has failed.
+        for log in self.folder.glob("coordinator-*.log"):
+            print(log.read_text()[-4_000:])
         await self._stack.aclose()

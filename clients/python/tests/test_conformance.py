@@ -48,7 +48,10 @@ class Fleet:
 
 @pytest.fixture(params=COMMANDS)
 def fleet(request, warren):
-    return Fleet(warren, COMMANDS[request.param]())
+    fleet = Fleet(warren, COMMANDS[request.param]())
+    yield fleet
+    # pytest shows this if the test has failed.
+    print(*fleet.said()[-50:], sep="\n")
 
 
 async def test_each_way_for_a_run_to_end(warren, client, fleet):
@@ -140,19 +143,23 @@ async def test_a_lost_connection_is_told_to_the_handler_and_costs_no_attempt(cli
 
 
 async def test_a_job_that_ends_its_worker_runs_again_and_then_alone(client, fleet):
-    poison = Job("poison", processor="exit")
+    poison = Job("poison", processor="exit", lane="poison")
     await client.submit(poison)
-    for _ in range(2):
+    # A death may go uncounted, if it comes before a probe has found the worker alive.
+    while "began poison 1 2" not in fleet.said():
         await exit_status(fleet.start())
-    await client.pause(worker="default")
-    await client.submit(fleet.waiting("beside", priority=9))
-    await reaches(client, poison, state="held", reason="paused")
+    runs = fleet.said()
+    assert set(runs) == {f"began poison 1 {crashes}" for crashes in range(3)}
+
+    await client.pause("poison")
     worker = fleet.start(2)
-    await client.resume(worker="default")
+    await client.submit(fleet.waiting("beside"))
     await fleet.says("began beside 1 0")
+    await client.resume("poison")
     await reaches(client, poison, state="running")
-    assert len(fleet.said("began poison")) == 2
+    assert (await client.inspect(fleet.waiting("beside"))).state == "running"
+    assert fleet.said("began poison") == runs
     fleet.let_finish()
     await exit_status(worker)
-    assert fleet.said("began poison") == [f"began poison 1 {crashes}" for crashes in range(3)]
+    assert len(fleet.said("began poison")) == len(runs) + 1
     assert (await client.inspect(fleet.waiting("beside"))).state == "done"
