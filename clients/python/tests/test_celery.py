@@ -14,12 +14,13 @@ from pathlib import Path
 
 import pytest
 from celery import Celery, chord, group
-from celery.exceptions import TaskRevokedError
+from celery.exceptions import Ignore, TaskRevokedError
 
 import celery_app
 from support import PATIENCE_SECONDS, Warren
 from warrener import Refused
 from warrener.celery import Once, _connection
+from warrener.celery._work import Work
 
 POOLS = ["prefork", "threads", "solo"]
 
@@ -265,6 +266,33 @@ def test_a_chain_and_a_chord_go_on_with_the_value_of_a_twin(fleet, name):
     assert value(chained) == value(twin) == [name, 0]
     assert value(gathered) == [[name, 0]] + [[f"new-{name}", 0]] * 3
     assert len(fleet.runs(name)) == len(fleet.runs(f"new-{name}")) == 1
+
+
+@pytest.mark.parametrize("is_following", [True, False])
+def test_a_twin_that_succeeds_just_after_it_was_found_running_gives_its_value(
+    fleet, name, monkeypatch, is_following
+):
+    twin = fleet.send("plain", name, "threads", until=name)
+    until(lambda: fleet.runs(name))
+    ask = Work._with_owner
+
+    def ask_and_let_the_twin_end(work, call):
+        answer = ask(work, call)
+        fleet.let_go(name)
+        value(twin)
+        return answer
+
+    monkeypatch.setattr(Work, "_with_owner", ask_and_let_the_twin_end)
+    follower, follows = fleet.app.AsyncResult(name), twin.id if is_following else None
+    fleet.plain.push_request(
+        id=follower.id, args=[name, 1], called_directly=False, warrener_follows=follows
+    )
+    try:
+        with pytest.raises(Ignore):
+            fleet.plain(name, 1)
+    finally:
+        fleet.plain.pop_request()
+    assert value(follower) == [name, 0]
 
 
 def test_a_step_of_a_chain_gets_the_value_before_it_and_obeys_its_lane(fleet, name):

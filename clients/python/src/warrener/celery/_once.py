@@ -145,15 +145,19 @@ class Once(Task):  # type: ignore[misc]
             raise Ignore
 
     def _start(self, work: Work) -> _Value | Answer:
-        """A twin's value if this task can take one, and otherwise the answer to `start`."""
+        """A twin's value if this task can take one, and otherwise where its work stands."""
         follows, expires = self.request.get(_FOLLOWS), bool(self.request.expires)
-        twin = work.finished_twin() if follows else None
-        if twin and twin.id == follows and (value := self._value_of(twin)):
-            return value
+        if follows:
+            answer, twin = work.look()
+            if work.is_run_by_twin(answer):
+                return answer
+            if twin and twin.id == follows and (value := self._value_of(twin)):
+                return value
         answer = work.start(expires=expires)
         if answer.state != "done":
             return answer
-        if (twin := work.finished_twin()) and (value := self._value_of(twin)):
+        _, twin = work.look()
+        if twin and (value := self._value_of(twin)):
             return value
         # Something may wait for a value, and only a run can give one now.
         work.forget()
@@ -179,10 +183,15 @@ class Once(Task):  # type: ignore[misc]
     def _wait(self, work: Work, start: Answer | None) -> None:
         """Has the task come back when `start` says, or else when its throttle ends."""
         expires_in = _seconds_until(self.request.expires)
-        sending = work.sending(expires_in=expires_in, always=True, after=work)
-        # To request it again would bring it back, if its lane has been cancelled since `start`.
-        is_queued = start is not None and start.state in ("requested", "queued") and work.is_own
-        with contextlib.nullcontext() if is_queued else sending as twin:
+        sending: contextlib.AbstractContextManager[Twin | None]
+        if start is not None and work.is_run_by_twin(start):
+            sending = contextlib.nullcontext(work.owner)
+        elif start is not None and start.state in ("requested", "queued") and work.is_own:
+            # To request it again would bring it back, if its lane has been cancelled since `start`.
+            sending = contextlib.nullcontext()
+        else:
+            sending = work.sending(expires_in=expires_in, always=True, after=work)
+        with sending as twin:
             ours: dict[str, object] = {_URL: work.job.url, _FOLLOWS: twin and twin.id}
             if start is None or start.state == "running":
                 ours[_SINCE] = self.request.get(_SINCE) or int(time.time())
