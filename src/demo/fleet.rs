@@ -88,11 +88,12 @@ impl Fleet {
 
     pub fn start_crawler(&self, assignment: &Assignment) -> Result<()> {
         let json = serde_json::to_string(assignment)?;
-        self.start(
-            &assignment.name,
-            &["demo", "--heartbeat", CRAWLER_HEARTBEAT, "--crawl", &json],
-            &[],
-        )
+        let mut arguments = vec!["demo", "--crawl", &json];
+        // One with its own queue is never frozen, and would end if a busy machine made it miss a beat.
+        if assignment.own_queue.is_none() {
+            arguments.extend(["--heartbeat", CRAWLER_HEARTBEAT]);
+        }
+        self.start(&assignment.name, &arguments, &[])
     }
 
     /// Runs this same program, with these arguments and further variables.
