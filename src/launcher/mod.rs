@@ -223,6 +223,11 @@ impl Node {
     /// As `kill -9` does.
     pub fn kill(&self) {
         self.process().take();
+        // That waits only for the start script. Erlang has its ports and files for a moment more.
+        let since = Instant::now();
+        while !self.distribution.is_free() && since.elapsed() < BOOT_FOR {
+            thread::sleep(Duration::from_millis(10));
+        }
     }
 
     /// Stops or resumes all its processes, as SIGSTOP and SIGCONT do.

@@ -26,6 +26,10 @@ impl Port {
         bail!("no port on loopback is free")
     }
 
+    pub fn is_free(&self) -> bool {
+        TcpListener::bind((Ipv4Addr::LOCALHOST, self.number)).is_ok()
+    }
+
     pub fn answers(&self) -> bool {
         TcpStream::connect((Ipv4Addr::LOCALHOST, self.number)).is_ok()
     }
