@@ -18,6 +18,7 @@ from support import eventually
 ROOT = Path(__file__).parents[3]
 GUIDES = ROOT / "docs" / "guides"
 PRACTICE_PORT = re.compile(r"\b800\d\b")
+SERVE = re.compile(r"warrener serve .*2> (?P<log>\S+) &")
 
 
 class Shell:
@@ -76,6 +77,11 @@ def listens(port):
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
+async def has_begun(log):
+    """A reader takes longer to type than a coordinator to start, but a test does not."""
+    await eventually(lambda: log.exists() and re.search("leading|standing by", log.read_text()))
+
+
 @pytest.mark.parametrize("name", sorted(path.name for path in GUIDES.glob("*.md")))
 async def test_a_guide_does_what_it_shows(vacant, shell, name):
     page = (GUIDES / name).read_text()
@@ -99,3 +105,5 @@ async def test_a_guide_does_what_it_shows(vacant, shell, name):
         await shell.follow(step)
         if any(server in step.command for server in servers):
             await eventually(lambda: all(map(listens, free)))
+        if serve := SERVE.match(step.command):
+            await has_begun(vacant.folder / serve["log"])
