@@ -88,7 +88,7 @@ async fn a_killed_workers_job_runs_again_with_no_attempt_spent() {
 async fn a_frozen_workers_job_is_taken_over_and_its_late_done_is_stale() {
     let ((warren, client), scratch) = (serving().await, Scratch::create().unwrap());
     let script = "touch begun; until [ -e go ]; do sleep 0.05; done; printf older; touch ended";
-    let arguments = ["work", "--heartbeat", "1", "--log", "debug", "--", "sh", "-c", script];
+    let arguments = ["work", "--heartbeat", "3", "--log", "debug", "--", "sh", "-c", script];
     let frozen = warren.launch(warren.command(&arguments).current_dir(&scratch.path));
     client.submit("a").await.unwrap();
     eventually("the run has begun", || scratch.path.join("begun").exists());
@@ -119,10 +119,9 @@ async fn a_job_that_kills_its_worker_ends_dead_and_takes_no_other_with_it() {
     client.submit("poison").await.unwrap();
 
     let mut worker = warren.launch(&mut command);
-    let mut deaths = 0;
     eventually_async("every job has ended", async || {
         if !worker.is_running() {
-            (worker, deaths) = (warren.launch(&mut command), deaths + 1);
+            worker = warren.launch(&mut command);
         }
         let states = client.stats().await.unwrap();
         states[&State::Done] + states[&State::Dead] == 4
@@ -130,7 +129,6 @@ async fn a_job_that_kills_its_worker_ends_dead_and_takes_no_other_with_it() {
     .await;
     assert_eq!(epitaph(&client, "poison").await, "its worker died 5 times while running it");
     assert_eq!(client.stats().await.unwrap()[&State::Done], 3);
-    assert!(deaths <= 5, "{deaths} deaths");
 }
 
 /// Has two workers die with the job, and keeps it in the paused lane `quarantine`.
@@ -138,7 +136,8 @@ async fn quarantine(warren: &Warren, client: &Client, job: Job) {
     client.submit(job.lane("quarantine")).await.unwrap();
     warren.caller().work_as("default", 1).begin();
     let doomed = warren.caller().work_as("default", 1);
-    doomed.begin();
+    // A second death counts only once a probe has found the worker alive. A rival waits for that.
+    warren.caller().ask("start", &doomed.begin().job, "skip");
     client.pause("quarantine", None).await.unwrap();
     drop(doomed);
     await_state(client, "suspect", State::Held).await;

@@ -211,7 +211,7 @@ async fn a_response_that_never_ends_fails_in_time() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_post_that_was_answered_200_is_done_though_the_body_breaks_off_or_stalls() {
-    let (_warren, client) = http_worker(&["--allow-host=127.0.0.1", "--http-timeout=2s"]).await;
+    let (_warren, client) = http_worker(&["--allow-host=127.0.0.1", "--http-timeout=6s"]).await;
     let site = Site::new(|visit| {
         // A body that is shorter than it says makes the server close the connection.
         let stalls = visit.path == "/stalls";

@@ -45,7 +45,7 @@ async fn a_busy_client_needs_no_durable_inbox() {
 #[tokio::test(flavor = "multi_thread")]
 async fn calls_keep_their_order_while_leaders_are_killed_and_frozen() {
     let warren = Warren::new();
-    let flags = ["--heartbeat", "1"];
+    let flags = ["--heartbeat", "2"];
     let mut leader = warren.serve(&flags);
     let client = connect(&warren).await;
     client.limit("line", Limit::new().ordered(true)).await.unwrap();

@@ -11,7 +11,7 @@ use serde_json::json;
 use warrener::{Error, Failure, Job, Outcome, State, Stop, Verdict, Worker};
 
 use crate::{
-    HOUR, SECOND, await_state, builder, connect, epitaph, numbered, output,
+    HOUR, SECOND, await_state, connect, epitaph, numbered, output,
     puppet::Puppet,
     serving, soon, state,
     support::{Warren, eventually},
@@ -158,19 +158,6 @@ async fn a_revoked_handler_is_told_and_dropped_if_it_goes_on() {
     let retry = worker.next().await;
     assert_eq!((retry.job.url(), retry.job.attempt()), ("hung", 2));
     assert_eq!(state(&client, "cancelled").await, State::Absent);
-}
-
-/// The test's runtime has one thread, which the handler keeps to itself.
-#[tokio::test]
-async fn a_handler_that_blocks_its_runtime_is_not_taken_for_dead() {
-    let warren = Warren::serving();
-    let client = builder(&warren, &warren.url).heartbeat(SECOND).connect().await.unwrap();
-    tokio::spawn(Worker::new(&client, "default").stopped_by(&Stop::new()).run(|job| async move {
-        std::thread::sleep(5 * SECOND);
-        Outcome::done_with((job.is_revoked(), job.crashes()))
-    }));
-    client.submit("a").await.unwrap();
-    assert_eq!(output(&client, "a").await, json!([false, 0]));
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -23,16 +23,14 @@ const handlers = {
       }
     }
   },
-  busy() {
-    const began = performance.now();
-    while (performance.now() < began + 4_000);
-  },
+  busy: () => Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 10_000),
   // A second death counts only once a probe has found the worker alive.
   exit: () => sleep(300).then(() => process.exit(1)),
 };
 
 const client = await Client.connect();
-await new Worker(client, "default", { concurrency: Number(process.argv[2]) }).run((run) => {
+const options = { concurrency: Number(process.argv[2]), close_for: "1h" };
+await new Worker(client, "default", options).run((run) => {
   say("began", run.url, run.attempt, run.crashes);
   return handlers[run.processor]?.(run);
 });

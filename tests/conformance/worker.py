@@ -32,8 +32,9 @@ def handle(run):
                     say("revoked", run.url)
                     return Outcome.released()
         case "busy":
+            # A sleep would give up the interpreter's lock, which the heartbeat needs too.
             began = time.monotonic()
-            while time.monotonic() < began + 4:
+            while time.monotonic() < began + 10:
                 pass
         case "exit":
             # A second death counts only once a probe has found the worker alive.
@@ -44,7 +45,7 @@ def handle(run):
 
 async def main():
     async with await Client.connect() as client:
-        await Worker(client, concurrency=int(sys.argv[1])).run(handle)
+        await Worker(client, concurrency=int(sys.argv[1]), close_for=3_600).run(handle)
 
 
 asyncio.run(main())

@@ -1,9 +1,6 @@
 //! The Rust worker of the conformance suite. The README beside it says what it must do.
 
-use std::{
-    path::PathBuf,
-    time::{Duration, Instant},
-};
+use std::{path::PathBuf, time::Duration};
 
 use serde_json::value::RawValue;
 use warrener::{Client, Error, Failure, Outcome, Run, Worker};
@@ -12,7 +9,11 @@ use warrener::{Client, Error, Failure, Outcome, Run, Worker};
 async fn main() -> Result<(), Error> {
     let concurrency = std::env::args().nth(1).and_then(|it| it.parse().ok()).unwrap_or(1);
     let client = Client::from_env().await?;
-    Worker::new(&client, "default").concurrency(concurrency).run(handle).await?;
+    Worker::new(&client, "default")
+        .concurrency(concurrency)
+        .close_for(Duration::from_secs(3_600))
+        .run(handle)
+        .await?;
     client.close().await;
     Ok(())
 }
@@ -34,10 +35,7 @@ async fn handle(job: Run) -> Result<Outcome, Failure> {
                 }
             }
         }
-        "busy" => {
-            let began = Instant::now();
-            while began.elapsed() < Duration::from_secs(4) {}
-        }
+        "busy" => std::thread::sleep(Duration::from_secs(10)),
         "exit" => {
             // A second death counts only once a probe has found the worker alive.
             std::thread::sleep(Duration::from_millis(300));

@@ -91,27 +91,29 @@ impl Browser {
 
     /// Two clicks in one place, slow enough for a refresh to come between them.
     pub fn double_click(&self, selector: &str) {
-        let found = self.command("element", json!({"using": "css selector", "value": selector}));
-        let click = [
-            json!({"type": "pointerDown", "button": 0}),
-            json!({"type": "pointerUp", "button": 0}),
-        ];
-        let to = json!({"type": "pointerMove", "origin": found.unwrap(), "x": 0, "y": 0});
-        let steps =
-            [&[to][..], &click, &[json!({"type": "pause", "duration": 300})], &click].concat();
-        self.command(
-            "actions",
-            json!({"actions": [{"type": "pointer", "id": "mouse", "actions": steps}]}),
-        )
-        .unwrap();
+        let centre = format!(
+            "(it => (it.scrollIntoView({{block: 'center'}}), it.getBoundingClientRect()))(document.querySelector({selector:?}))"
+        );
+        let place = self.eval(&centre);
+        let [x, y] = [["x", "width"], ["y", "height"]].map(|[start, size]| {
+            place[start].as_f64().unwrap() + place[size].as_f64().unwrap() / 2.0
+        });
+        // Counted here, since the driver would take two clicks 500 ms apart for single ones.
+        for count in [1, 2] {
+            for step in ["mousePressed", "mouseReleased"] {
+                let event =
+                    json!({"type": step, "x": x, "y": y, "button": "left", "clickCount": count});
+                self.devtools("Input.dispatchMouseEvent", event);
+            }
+            self.eval("new Promise(go => setTimeout(go, 300))");
+        }
     }
 
     /// Lays the page out for a screen of this width.
     pub fn set_width(&self, width: u32) {
         let params =
             json!({"width": width, "height": 844, "deviceScaleFactor": 1, "mobile": false});
-        let emulate = json!({"cmd": "Emulation.setDeviceMetricsOverride", "params": params});
-        self.command("goog/cdp/execute", emulate).unwrap();
+        self.devtools("Emulation.setDeviceMetricsOverride", params);
     }
 
     #[track_caller]
@@ -130,6 +132,10 @@ impl Browser {
             let id = found.as_object()?.values().next()?.as_str()?;
             self.command(&format!("element/{id}/{action}"), body.clone()).ok()
         });
+    }
+
+    fn devtools(&self, method: &str, params: Value) {
+        self.command("goog/cdp/execute", json!({"cmd": method, "params": params})).unwrap();
     }
 
     fn command(&self, path: &str, body: Value) -> Result<Value, String> {

@@ -229,7 +229,7 @@ fn only_its_own_page_is_answered() {
     let (own, links) = (("x-warrener", "1"), [(); 2].map(|()| dashboard(&warren, "")));
     let [(url, token), (_, another)] = links.each_ref().map(|it| it.split_once("#token=").unwrap());
     let [token, another] = [token, another].map(|token| format!("Bearer {token}"));
-    assert_eq!(status(url, &[own, ("authorization", &token)]), 200);
+    eventually("it is let in", || status(url, &[own, ("authorization", &token)]) == 200);
     assert_eq!(status(url, &[("authorization", &token)]), 403);
     assert_eq!(status(url, &[own]), 401);
     assert_eq!(status(url, &[own, ("authorization", &another)]), 401);
@@ -238,5 +238,6 @@ fn only_its_own_page_is_answered() {
     let locked = dashboard(&warren, &format!("--token {TOKEN}"));
     assert!(!locked.contains(TOKEN));
     assert_eq!(status(&locked, &[own]), 401);
-    assert_eq!(status(&locked, &[own, ("authorization", &format!("Bearer {TOKEN}"))]), 200);
+    let token = format!("Bearer {TOKEN}");
+    eventually("it is let in", || status(&locked, &[own, ("authorization", &token)]) == 200);
 }

@@ -1,6 +1,6 @@
 //! `warrener bench` as a command. Its figures are not judged here.
 
-use crate::support::{Warren, shared_node};
+use crate::support::{Warren, eventually, shared_node};
 
 #[test]
 fn every_scenario_gives_both_sides_figures_and_leaves_nothing_on_the_broker() {
@@ -15,7 +15,8 @@ fn every_scenario_gives_both_sides_figures_and_leaves_nothing_on_the_broker() {
         assert!(side["per_second"].is_number() && side["p99_ms"].as_f64() > Some(0.0), "{side}");
     }
     for list in ["list_queues", "list_exchanges"] {
-        let names = shared_node().ctl(&[list, "name"]).unwrap();
-        assert!(!names.contains(&warren.namespace), "{names}");
+        eventually(&format!("{list} shows none of its own"), || {
+            shared_node().ctl(&[list, "name"]).is_ok_and(|names| !names.contains(&warren.namespace))
+        });
     }
 }

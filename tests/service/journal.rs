@@ -38,7 +38,10 @@ fn garbled_copy(garble: fn(&mut [u8])) -> (Warren, usize) {
     let mut records = original.read_journal();
     let is_second = |record: &Vec<u8>| record.windows(7).any(|bytes| bytes == b"garbled");
     let offset = records.iter().position(is_second).unwrap();
+    let sound = records[offset].clone();
     garble(&mut records[offset]);
+    // A leader publishes a record again if the broker is slow to confirm it.
+    records.retain(|record| *record != sound);
 
     let copy = Warren::new();
     caller.declare(&copy.name("journal"), table([("x-queue-type", text("stream"))]));
@@ -205,7 +208,7 @@ fn coordinators_write_a_deleted_journal_again_from_their_memory() {
     };
     (0..50).for_each(|number| drop(caller.ask("submit", &large(number), "accepted")));
     eventually("the standby has it all", || {
-        caller.overview()["standbys"][0]["lag"].as_u64() < Some(3)
+        caller.overview()["standbys"][0]["lag"].as_u64().is_some_and(|lag| lag < 3)
     });
     caller.delete(&warren.name("journal"));
     eventually("a leader has written it", || {

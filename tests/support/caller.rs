@@ -80,12 +80,16 @@ impl Caller {
         let (connection, channel) = opened.map_err(std::io::Error::from)??;
         let namespace = namespace.into();
         let caller = Caller { connection, channel, reply_queue, namespace, mail: Arc::default() };
-        caller.hear_answers_on(&caller.reply_queue);
+        caller.try_hear_answers_on(&caller.reply_queue)?;
         Ok(caller)
     }
 
     /// Takes answers from one more queue, such as `amq.rabbitmq.reply-to`.
     pub fn hear_answers_on(&self, queue: &str) {
+        self.try_hear_answers_on(queue).unwrap();
+    }
+
+    fn try_hear_answers_on(&self, queue: &str) -> lapin::Result<()> {
         self.listen(queue, true, FieldTable::default(), |mail, delivery| {
             match delivery.properties.correlation_id() {
                 Some(id) => {
@@ -94,7 +98,7 @@ impl Caller {
                 None if delivery.body.is_empty() => {}
                 None => mail.notices.push_back(delivery.json()),
             }
-        });
+        })
     }
 
     /// Publishes as is, and waits for the confirm.
@@ -259,7 +263,8 @@ impl Caller {
 
     pub fn consume(&self, queue: &str, prefetch: u16, arguments: FieldTable) {
         block_on(self.channel.basic_qos(prefetch, BasicQosOptions::default())).unwrap();
-        self.listen(queue, false, arguments, |mail, delivery| mail.deliveries.push_back(delivery));
+        self.listen(queue, false, arguments, |mail, delivery| mail.deliveries.push_back(delivery))
+            .unwrap();
     }
 
     #[track_caller]
@@ -338,10 +343,10 @@ impl Caller {
         no_ack: bool,
         arguments: FieldTable,
         file: fn(&mut Mail, Delivery),
-    ) {
+    ) -> lapin::Result<()> {
         let options = BasicConsumeOptions { no_ack, ..Default::default() };
         let consume = self.channel.basic_consume(queue.into(), "".into(), options, arguments);
-        let (mut consumer, mail) = (block_on(consume).unwrap(), self.mail.clone());
+        let (mut consumer, mail) = (block_on(consume)?, self.mail.clone());
         IO.spawn(async move {
             while let Some(Ok(delivery)) = consumer.next().await {
                 let delivery = Delivery {
@@ -354,6 +359,7 @@ impl Caller {
                 mail.1.notify_all();
             }
         });
+        Ok(())
     }
 
     fn wait<T>(&self, limit: Duration, mut find: impl FnMut(&mut Mail) -> Option<T>) -> Option<T> {

@@ -157,7 +157,8 @@ async def test_a_claim_passes_on_when_its_block_ends_or_it_is_dropped(client):
     second = await waiting
     assert second.token > first.token
     del second, waiting
-    await asyncio.sleep(0)
+    # The client's thread holds the reply until it turns to the next call.
+    await client.ping()
     gc.collect()
     assert (await client.request(Job("a"), wait=20)).granted
 
@@ -223,9 +224,9 @@ async def test_a_forked_child_connects_anew_and_leaves_its_parent_alone(warren, 
 
 
 async def test_a_wait_outlasts_the_timeout(warren, client):
-    impatient = await warren.connect(timeout=3)
+    impatient = await warren.connect(timeout=6)
     await client.submit(Job("a"))
-    assert (await impatient.result(Job("a"), wait=3.5)).status == "timeout"
+    assert (await impatient.result(Job("a"), wait=6.5)).status == "timeout"
 
 
 async def test_a_reconnect_is_a_new_caller_and_its_calls_go_on(warren, client, relay):
@@ -273,6 +274,7 @@ async def test_no_coordinator_is_said_plainly_and_a_late_one_is_found(vacant, ca
 async def test_a_broker_that_goes_away_is_named(vacant, relay):
     client = await vacant.connect(relay.url, timeout=1)
     relay.close()
+    await eventually(lambda: not client._caller._session)
     with pytest.raises(Unreachable, match=r"RabbitMQ at 127\.0\.0\.1"):
         await client.ping()
 

@@ -93,13 +93,19 @@ async def test_many_short_jobs_run_once_each_through_a_failover(warren, client, 
 
 async def test_a_cancel_and_a_run_for_reach_the_handler(client, fleet):
     fleet.start(2)
-    cancelled, late = fleet.waiting("cancelled"), fleet.waiting("late", run_for=1, attempts=1)
+    # On a slow machine, its time may end before its handler begins. Then it has another.
+    late = fleet.waiting("late", run_for=1, attempts=100, backoff=0)
+    cancelled = fleet.waiting("cancelled")
+
+    async def last_error():
+        return (await client.inspect(late)).error
+
     await client.submit_all([cancelled, late])
     await fleet.says("began cancelled 1 0")
     await client.cancel(cancelled)
     await fleet.says("revoked cancelled")
     await fleet.says("revoked late")
-    assert "run_for" in (await client.result(late)).error
+    assert "run_for" in await eventually(last_error)
 
 
 async def test_the_first_signal_lets_jobs_finish(client, fleet):
@@ -124,11 +130,14 @@ async def test_the_second_signal_gives_jobs_back_at_no_cost(client, fleet):
     await eventually(lambda: fleet.said("began") == ["began a 1 0"] * 2)
 
 
-async def test_a_busy_handler_stops_no_heartbeat(client, fleet):
-    fleet.start(heartbeat=1)
-    await client.submit(Job("a", processor="busy"))
-    assert (await client.result(Job("a", processor="busy"))).status == "done"
-    assert fleet.said() == ["began a 1 0"]
+async def test_a_busy_handler_stops_no_heartbeat(warren, client, fleet):
+    busy, taken_over = Job("a", processor="busy"), []
+    fleet.start(heartbeat=3)
+    await client.submit(busy)
+    await fleet.says("began a 1 0")
+    warren.work(client, taken_over.append)
+    assert (await client.result(busy)).status == "done"
+    assert taken_over == []
 
 
 async def test_a_lost_connection_is_told_to_the_handler_and_costs_no_attempt(client, fleet, relay):

@@ -28,7 +28,7 @@ def site():
         yield site
 
 
-async def test_three_processes_share_a_crawl_and_a_killed_one_loses_no_page(warren, site):
+async def test_three_processes_share_a_crawl_and_a_killed_one_loses_no_page(warren, client, site):
     # Every process gets stuck with pages in hand, some of which lead to others.
     site.hanging = {f"/{page}.html" for page in range(4, PAGES)}
     names = ["victim", "second", "third"]
@@ -37,6 +37,12 @@ async def test_three_processes_share_a_crawl_and_a_killed_one_loses_no_page(warr
     victim = crawl(warren, site, "victim", "-O", items)
     await eventually(lambda: sum(path in site.hanging for path, _, _ in site.visits) == 4)
     in_hand = {path for path, _, _ in site.visits} & site.hanging
+
+    async def has_reported_the_rest():
+        # The record of the crawl is one more work.
+        return (await client.stats())["done"] == len(site.visits) - len(in_hand) + 1
+
+    await eventually(has_reported_the_rest)
     survivors = [crawl(warren, site, name, "-O", items) for name in names[1:]]
     await eventually(lambda: {name for _, name, _ in site.visits} == set(names))
     victim.end()
@@ -160,7 +166,7 @@ async def test_a_host_that_hangs_does_not_stop_the_others(warren, site):
         slow.url = slow.url.replace("127.0.0.1", "localhost")
         starts = " ".join([*(slow.url + path for path in slow.hanging), f"{site.url}/9.html"])
         crawl(warren, site, "only", "-a", f"start={starts}", CONCURRENT_REQUESTS=9)
-        await eventually(lambda: visits(site)["/89.html"])
+        await eventually(lambda: visits(site)["/89.html"] and len(slow.visits) >= 8)
         assert len(slow.visits) == 8
 
 

@@ -65,11 +65,11 @@ async def test_a_list_of_alike_jobs_is_answered_as_each_would_be_alone(client):
 
 
 async def test_jobs_claimed_behind_a_long_one_go_to_an_idle_worker_unblamed(warren, client):
-    is_stuck, most_claimed = asyncio.Event(), 0
+    ran, most_claimed = [], 0
 
     async def quick(run):
-        if run.url == "stuck":
-            is_stuck.set()
+        ran.append(run.url)
+        if len(ran) == 600:
             await asyncio.Event().wait()
 
     async def is_at(state, count):
@@ -79,15 +79,16 @@ async def test_jobs_claimed_behind_a_long_one_go_to_an_idle_worker_unblamed(warr
         return states[state] >= count
 
     async def has_stuck():
-        return await is_at("running", 1) and is_stuck.is_set()
+        return await is_at("running", 1) and len(ran) == 600
 
-    urls = [*map(str, range(600)), "stuck", *map(str, range(600, 700))]
+    urls = [*map(str, range(701))]
     await client.submit_all(map(Job, urls))
     warren.work(client, quick)
     await eventually(has_stuck)
     warren.work(await warren.connect(), lambda run: [run.attempt, run.crashes])
     await eventually(lambda: is_at("done", 700))
-    assert most_claimed > 2 and (await client.result(Job("600"))).result == [1, 0]
+    rest = await asyncio.gather(*(client.result(Job(url)) for url in {*urls} - {*ran}))
+    assert most_claimed > 2 and [answer.result for answer in rest] == [[1, 0]] * 101
 
 
 async def test_no_job_that_was_claimed_early_begins_after_a_throttle(warren, client):

@@ -14,7 +14,7 @@ import pytest
 
 from campaign.rabbit import Cluster
 from support import PATIENCE_SECONDS, Warren, eventually, exit_status, reaches
-from warrener import Closed, Job, Outcome, Refused, ResultDropped, Worker, _runtime
+from warrener import Closed, Job, Outcome, Refused, ResultDropped, Worker, _job, _runtime
 
 ACK_TIMEOUT_SECONDS = 4
 WORKER_PROCESS = sys.executable, Path(__file__).with_name("worker_process.py")
@@ -210,11 +210,11 @@ async def test_a_handler_that_hogs_its_loop_past_the_ack_timeout_runs_once(impat
 
     async def burn(run):
         runs.append(run)
-        until = time.monotonic() + ACK_TIMEOUT_SECONDS + 3
+        until = time.monotonic() + ACK_TIMEOUT_SECONDS + 6
         while time.monotonic() < until:
             pass
 
-    warren.work(await warren.connect(heartbeat=2), burn, concurrency=2)
+    warren.work(await warren.connect(heartbeat=3), burn, concurrency=2)
     await client.submit(Job("a"))
     assert (await client.result(Job("a"))).status == "done"
     assert len(runs) == 1
@@ -415,11 +415,20 @@ async def test_the_first_signal_closes_and_the_second_halts(warren, client, tmp_
     assert (await client.result(Job("stuck"))).result == [1, 0]
 
 
+async def outlive_two_workers(warren, client, job):
+    async def has_lost_its_worker():
+        found = await client._call("inspect", dict, job=_job.encode(job))
+        return found["state"] != "running" and found
+
+    # A death may go uncounted, if it comes before a probe has found the worker alive.
+    while (await eventually(has_lost_its_worker)).get("crashes", 0) < 2:
+        assert await exit_status(warren.spawn(*WORKER_PROCESS)) == -signal.SIGKILL
+
+
 async def test_a_job_that_has_outlived_two_workers_runs_alone(warren, client):
     killer = Job("killer")
     await client.submit(killer)
-    for _ in range(2):
-        assert await exit_status(warren.spawn(*WORKER_PROCESS)) == -signal.SIGKILL
+    await outlive_two_workers(warren, client, killer)
     running, company = set(), []
     enough = asyncio.Event()
 
@@ -442,8 +451,7 @@ async def test_a_job_that_has_outlived_two_workers_runs_alone(warren, client):
 async def test_waiting_to_run_alone_does_not_use_up_run_for(warren, client, gate):
     killer = Job("killer", run_for=4, attempts=1, lane="lane")
     await client.submit(killer)
-    for _ in range(2):
-        assert await exit_status(warren.spawn(*WORKER_PROCESS)) == -signal.SIGKILL
+    await outlive_two_workers(warren, client, killer)
     await client.pause("lane")
     await client.submit(Job("long"))
     warren.work(client, gate, concurrency=8)

@@ -22,7 +22,7 @@ def handle(run):
 
 async def main():
     async with await Client.connect() as client:
-        await Worker(client, concurrency=4).run(handle)
+        await Worker(client, concurrency=4, close_for=3_600).run(handle)
 
 
 asyncio.run(main())
