@@ -79,7 +79,7 @@ async fn calls_keep_their_order_while_leaders_are_killed_and_frozen() {
     }
 }
 
-/// A worker with one slot whose jobs take no time, but for `stuck`, which waits for the lock.
+/// A worker with one slot whose jobs take no time, but for its 1,000th, which waits for the lock.
 struct Quick {
     ran: Arc<Mutex<Vec<String>>>,
     lock: Arc<tokio::sync::Mutex<()>>,
@@ -104,7 +104,7 @@ impl Quick {
             async move {
                 most.fetch_max(running.fetch_add(1, SeqCst) + 1, SeqCst);
                 ran.lock().unwrap().push(job.url().to_owned());
-                if job.url() == "stuck" {
+                if ran.lock().unwrap().len() == 1_000 {
                     drop(lock.lock().await);
                 }
                 running.fetch_sub(1, SeqCst);
@@ -135,17 +135,18 @@ async fn short_jobs_are_claimed_early_and_still_run_one_at_a_time_and_once() {
 #[tokio::test(flavor = "multi_thread")]
 async fn jobs_that_were_claimed_behind_a_long_one_go_to_an_idle_worker_unblamed() {
     let (warren, client) = serving().await;
-    let jobs =
-        [numbered("before", 1_000), vec![Job::new("stuck")], numbered("behind", 300)].concat();
     let worker = Quick::start(&client);
     let held = worker.lock.lock().await;
-    client.submit_all(&jobs).await.unwrap();
-    eventually("it is stuck", || worker.ran.lock().unwrap().iter().any(|url| url == "stuck"));
+    client.submit_all(numbered("job", 1_300)).await.unwrap();
+    eventually("it is stuck", || worker.ran.lock().unwrap().len() == 1_000);
     let other = Worker::new(&connect(&warren).await, "default").stopped_by(&worker.stop);
     tokio::spawn(other.run(async |job| Outcome::done_with((job.attempt(), job.crashes()))));
-    eventually_async("the others are done", async || count(&client, State::Done).await == 1_300)
+    eventually_async("the others are done", async || count(&client, State::Done).await == 1_299)
         .await;
-    assert_eq!(output(&client, "behind:0").await, serde_json::json!([1, 0]));
+    let ran = worker.ran.lock().unwrap().clone();
+    for url in (0..1_300).map(|number| format!("job:{number}")).filter(|url| !ran.contains(url)) {
+        assert_eq!(output(&client, &url).await, serde_json::json!([1, 0]));
+    }
     drop(held);
     worker.stop.halt();
 }
