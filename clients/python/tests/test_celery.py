@@ -69,6 +69,15 @@ class Fleet:
             [name], arguments, queue=self.queue(on), **dict(options)
         )
 
+    def deliver_here(self, task, name, **request):
+        """Does what a worker would, in the test's own thread. A run would return `[name, 1]`."""
+        task = self.app.tasks[task]
+        task.push_request(args=[name, 1], called_directly=False, **request)
+        try:
+            return task(name, 1)
+        finally:
+            task.pop_request()
+
     def events(self, prefix, event=None):
         lines = (self.folder / "runs").read_text().splitlines(keepends=True)
         logged = [json.loads(line) for line in lines if line.endswith("\n")]
@@ -268,31 +277,44 @@ def test_a_chain_and_a_chord_go_on_with_the_value_of_a_twin(fleet, name):
     assert len(fleet.runs(name)) == len(fleet.runs(f"new-{name}")) == 1
 
 
-@pytest.mark.parametrize("is_following", [True, False])
+@pytest.mark.parametrize(("step", "follows"), [("look", True), ("start", False)])
 def test_a_twin_that_succeeds_just_after_it_was_found_running_gives_its_value(
-    fleet, name, monkeypatch, is_following
+    fleet, name, monkeypatch, step, follows
 ):
     twin = fleet.send("plain", name, "threads", until=name)
     until(lambda: fleet.runs(name))
-    ask = Work._with_owner
+    ask = getattr(Work, step)
 
-    def ask_and_let_the_twin_end(work, call):
-        answer = ask(work, call)
+    def ask_and_let_the_twin_end(work, **options):
+        answer = ask(work, **options)
         fleet.let_go(name)
         value(twin)
         return answer
 
-    monkeypatch.setattr(Work, "_with_owner", ask_and_let_the_twin_end)
-    follower, follows = fleet.app.AsyncResult(name), twin.id if is_following else None
-    fleet.plain.push_request(
-        id=follower.id, args=[name, 1], called_directly=False, warrener_follows=follows
-    )
-    try:
-        with pytest.raises(Ignore):
-            fleet.plain(name, 1)
-    finally:
-        fleet.plain.pop_request()
-    assert value(follower) == [name, 0]
+    monkeypatch.setattr(Work, step, ask_and_let_the_twin_end)
+    with pytest.raises(Ignore):
+        fleet.deliver_here("plain", name, id=name, warrener_follows=follows)
+    assert value(fleet.app.AsyncResult(name)) == [name, 0]
+
+
+def test_a_task_that_finds_no_value_does_not_cancel_a_twin_that_has_begun_since(
+    fleet, name, monkeypatch
+):
+    job = fleet.fresh.job(name)
+    fleet.client.done(job).wait()
+    look, twins = Work.look, []
+
+    def let_a_twin_begin_and_look(work):
+        fleet.client.forget(job).wait()
+        twins.append(fleet.send("fresh", name, "threads", until=name))
+        until(lambda: fleet.runs(name))
+        return look(work)
+
+    monkeypatch.setattr(Work, "look", let_a_twin_begin_and_look)
+    with pytest.raises(Ignore):
+        fleet.deliver_here("fresh", name, id=name)
+    fleet.let_go(name)
+    assert value(fleet.app.AsyncResult(name)) == value(*twins) == [name, 0]
 
 
 def test_a_step_of_a_chain_gets_the_value_before_it_and_obeys_its_lane(fleet, name):

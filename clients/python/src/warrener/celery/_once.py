@@ -29,7 +29,7 @@ from ._work import Twin, Work
 
 # The work's `url`. A worker could derive another, since arguments change as they are serialized.
 _URL = "warrener_url"
-# The id of the twin whose value this task is to take, if that twin succeeds.
+# Whether this task found a twin, and so takes the value of the next one that succeeds.
 _FOLLOWS = "warrener_follows"
 # When it was first throttled, or found its twin running, in Unix seconds.
 _SINCE = "warrener_since"
@@ -107,7 +107,7 @@ class Once(Task):  # type: ignore[misc]
         with work.sending(expires_in=expires_in, always=always, after=after) as twin:
             if twin and not always:
                 return self._result_of(twin, bool(options.get("ignore_result", self.ignore_result)))
-            ours = {_URL: work.job.url, _FOLLOWS: twin and twin.id, _SINCE: None}
+            ours = {_URL: work.job.url, _FOLLOWS: bool(twin), _SINCE: None}
             return self._publish(args, kwargs, options | {"task_id": work.task_id}, ours)
 
     def retry(self, *args: Any, **options: Any) -> Any:
@@ -149,18 +149,20 @@ class Once(Task):  # type: ignore[misc]
         follows, expires = self.request.get(_FOLLOWS), bool(self.request.expires)
         if follows:
             answer, twin = work.look()
-            if work.is_run_by_twin(answer):
+            # Were the twin to end before a `start` arrived, that would run the work again.
+            if answer.state == "running":
                 return answer
-            if twin and twin.id == follows and (value := self._value_of(twin)):
+            if twin and (value := self._value_of(twin)):
                 return value
         answer = work.start(expires=expires)
         if answer.state != "done":
             return answer
-        _, twin = work.look()
+        answer, twin = work.look()
         if twin and (value := self._value_of(twin)):
             return value
-        # Something may wait for a value, and only a run can give one now.
-        work.forget()
+        if answer.status == "done":
+            # Something may wait for a value, and only a run can give one now.
+            work.forget()
         return work.start(expires=expires)
 
     def _run(self, work: Work, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -183,17 +185,13 @@ class Once(Task):  # type: ignore[misc]
     def _wait(self, work: Work, start: Answer | None) -> None:
         """Has the task come back when `start` says, or else when its throttle ends."""
         expires_in = _seconds_until(self.request.expires)
-        sending: contextlib.AbstractContextManager[Twin | None]
-        if start is not None and work.is_run_by_twin(start):
-            sending = contextlib.nullcontext(work.owner)
-        elif start is not None and start.state in ("requested", "queued") and work.is_own:
-            # To request it again would bring it back, if its lane has been cancelled since `start`.
-            sending = contextlib.nullcontext()
-        else:
-            sending = work.sending(expires_in=expires_in, always=True, after=work)
-        with sending as twin:
-            ours: dict[str, object] = {_URL: work.job.url, _FOLLOWS: twin and twin.id}
-            if start is None or start.state == "running":
+        sending = work.sending(expires_in=expires_in, always=True, after=work)
+        state = None if start is None else start.state
+        twin_runs, is_queued = state == "running", state in ("requested", "queued") and work.is_own
+        # A request would bring the work back, if it has ended or been cancelled since `start`.
+        with contextlib.nullcontext() if twin_runs or is_queued else sending as twin:
+            ours: dict[str, object] = {_URL: work.job.url, _FOLLOWS: twin_runs or bool(twin)}
+            if start is None or twin_runs:
                 ours[_SINCE] = self.request.get(_SINCE) or int(time.time())
             answer = work.end() if start is None else start
             seconds = _seconds_until(None if answer is None else answer.until)

@@ -45,8 +45,8 @@ class Work:
         self.job, self.task_id = job, task_id
         self.outcome = Outcome.released()
         """What is reported when the run ends."""
-        self.owner: Twin | None = None
-        """The task that has the work, as `look` or `start` last found. It may be this one."""
+        self.is_own = False
+        """Whether `start` found that this task has the work, and not a twin."""
         self._client = client
         self._note = Job(
             job.url, worker=_NOTES_KIND, processor=job.worker + job.processor, exact=True
@@ -86,17 +86,18 @@ class Work:
             except Error as error:
                 log.warning("task %s is sent, but its twins may be too: %s", self.task_id, error)
 
-    def look(self) -> tuple[Answer, Twin | None]:
-        """Where the work stands, and the task that finished it."""
-        answer = self._with_owner(lambda: self._client.result(self.job, wait=0))
-        return answer, _twin(answer)
-
     def start(self, *, expires: bool) -> Answer:
         """Asks to run the task now. Whatever comes of it, call `end` afterwards."""
-        job = _job.encode(self.job)
-        start = self._with_owner(lambda: self._client._call("start", dict, job=job, keep=False))
+
+        def ask() -> tuple[Reply[Answer], Reply[Fields]]:
+            note = self._client.result(self._note, wait=0)
+            return note, self._client._call("start", dict, job=_job.encode(self.job), keep=False)
+
+        note, asked = self._in_one_message(ask)
+        start = asked.wait()
         if start["status"] == "run":
             self._run = Run(self._client, {"url": self.job.url}, start)
+        self.is_own = _twin(note.wait()) == Twin(self.task_id)
         if self._run and (expires or not self.is_own):
             self._write_note(_NOTE_SECONDS)
         return _answers.answer(start)
@@ -104,14 +105,6 @@ class Work:
     @property
     def is_running(self) -> bool:
         return self._run is not None
-
-    @property
-    def is_own(self) -> bool:
-        return self.owner == Twin(self.task_id)
-
-    def is_run_by_twin(self, answer: Answer) -> bool:
-        """If so, do not start or request it. Should the twin end first, it would run again."""
-        return answer.state == "running" and self.owner is not None and not self.is_own
 
     def end(self) -> Answer | None:
         """Reports `outcome`, once. If that is not answered in time, it is sent on unattended."""
@@ -123,6 +116,11 @@ class Work:
         except (TimeoutError, Error) as error:
             log.warning("the end of task %s is not yet reported: %r", self.task_id, error)
             return None
+
+    def look(self) -> tuple[Answer, Twin | None]:
+        """Where the work stands, and the task that finished it."""
+        answer = self._client.result(self.job, wait=0).wait()
+        return answer, _twin(answer)
 
     def forget(self) -> None:
         self._client.forget(self.job).wait()
@@ -152,14 +150,6 @@ class Work:
             if twin := _twin(self._client.result(named_by, wait=0).wait()):
                 return claim, twin
         return claim, None
-
-    def _with_owner(self, call: Callable[[], Reply[T]]) -> T:
-        """Makes a call, and reads `owner` as it is at that moment."""
-        note, reply = self._in_one_message(
-            lambda: (self._client.result(self._note, wait=0), call())
-        )
-        self.owner = _twin(note.wait())
-        return reply.wait()
 
     def _write_note(self, seconds: float) -> Reply[Answer]:
         # `result` answers for a minute however short `fresh_for` is, so the note has its own end.
