@@ -32,7 +32,7 @@ fn garbled_copy(garble: fn(&mut [u8])) -> (Warren, usize) {
     let original = Warren::new();
     let (coordinator, caller) = (original.serve(&[]), original.caller());
     for url in ["before", "garbled", "after"] {
-        caller.expect("ok", json!({"op": "done", "job": job(url), "result": url}));
+        caller.expect_once("ok", json!({"op": "done", "job": job(url), "result": url}));
     }
     coordinator.kill();
     let mut records = original.read_journal();

@@ -74,8 +74,7 @@ fn a_tail_of_many_turns_is_read_whole_and_a_repair_keeps_it() {
 fn an_answer_that_changes_nothing_is_not_synced_and_a_deleted_tail_is_declared_again() {
     let warren = Warren::serving();
     let (caller, tail) = (warren.caller(), warren.name("tail.a"));
-    // Sent only once, since a second `done` would be one more turn.
-    let done = |url| caller.answer(&caller.send(&json!({"op": "done", "job": job(url)})));
+    let done = |url| caller.expect_once("ok", json!({"op": "done", "job": job(url)}));
     done("a");
     caller.delete(&tail);
     caller.ask("submit", &job("a"), "duplicate");

@@ -201,6 +201,13 @@ impl Caller {
         answer
     }
 
+    /// [`expect`](Caller::expect), with no resend, for a call that would be journalled twice.
+    #[track_caller]
+    pub fn expect_once(&self, status: &str, call: Value) {
+        let answer = self.answer(&self.send(&call));
+        assert_eq!(answer["status"], status, "{call} got {answer}");
+    }
+
     /// [`expect`](Caller::expect), for a call that takes only a job.
     #[track_caller]
     pub fn ask(&self, op: &str, job: &Value, status: &str) -> Value {
