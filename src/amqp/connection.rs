@@ -11,7 +11,7 @@ use amq_protocol::{
 };
 use async_rs::{Runtime, Tokio, util::RuntimeParts};
 use lapin::ConnectionProperties;
-use tokio::{runtime::Handle, sync::watch, time::timeout};
+use tokio::{runtime::Handle, sync::watch, task::JoinError, time::timeout};
 
 use super::{
     Broker, Channel, Error, Result,
@@ -41,14 +41,24 @@ pub(crate) struct Connection {
 impl Broker {
     /// Connects to the first node that answers. `name` is what the management UI shows.
     pub async fn connect(&self, name: &str, limits: ReadLimits) -> Result<Connection> {
+        self.connect_and(name, limits, async |connection| Ok(connection)).await
+    }
+
+    /// Connects to the first node on which `set_up` works too. One that is cut off from its cluster
+    /// allows a login, and then declares nothing.
+    pub async fn connect_and<T, F: Future<Output = Result<T>>>(
+        &self,
+        name: &str,
+        limits: ReadLimits,
+        set_up: impl Fn(Connection) -> F,
+    ) -> Result<T> {
         let mut cause = String::new();
         for node in self.with_current_password()?.nodes {
-            let dial = dial(self.clone(), node, name.to_owned(), limits);
-            match runtime()?.spawn(dial).await {
-                Ok(Ok(connection)) => return Ok(connection),
-                Ok(Err(Error::Lost(text))) => cause = text,
-                Ok(Err(refusal)) => return Err(refusal),
-                Err(error) => cause = error.to_string(),
+            let dialling = runtime()?.spawn(dial(self.clone(), node, name.to_owned(), limits));
+            let failed = |error: JoinError| Error::Lost(error.to_string());
+            match async { set_up(dialling.await.map_err(failed)??).await }.await {
+                Err(Error::Lost(text)) => cause = text,
+                ended => return ended,
             }
         }
         Err(Error::Unreachable { nodes: self.to_string(), cause })

@@ -44,8 +44,11 @@ struct Writer {
 
 impl Session {
     pub async fn open(shared: &Shared) -> amqp::Result<Session> {
-        let connection =
-            Arc::new(shared.broker.connect(&shared.name, ReadLimits::BY_PREFETCH).await?);
+        let open = |connection| Session::open_on(Arc::new(connection), shared);
+        shared.broker.connect_and(&shared.name, ReadLimits::BY_PREFETCH, open).await
+    }
+
+    async fn open_on(connection: Arc<Connection>, shared: &Shared) -> amqp::Result<Session> {
         let (channel, reply_queue) = (connection.channel().await?, unique_queue(&shared.namespace));
         channel.declare_exclusive(&reply_queue, REPLY_QUEUE_BYTES).await?;
         let how = Consume { queue: &reply_queue, tag: &shared.name, ..Consume::default() };

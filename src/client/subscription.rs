@@ -24,15 +24,17 @@ impl Subscription {
         name: &str,
         topics: &[String],
     ) -> amqp::Result<Subscription> {
-        let connection = broker.connect(name, ReadLimits::BY_PREFETCH).await?;
-        let (channel, queue) = (connection.channel().await?, unique_queue(namespace));
-        channel.declare_exclusive(&queue, BACKLOG_BYTES).await?;
-        for topic in topics {
-            channel.bind(&queue, &namespace.events(), topic).await?;
-        }
-        let how = Consume { queue: &queue, tag: name, prefetch: Some(PREFETCH), from: None };
-        let consumer = channel.consume(how).await?;
-        Ok(Subscription { _connection: connection, channel, consumer })
+        let open = async |connection: Connection| {
+            let (channel, queue) = (connection.channel().await?, unique_queue(namespace));
+            channel.declare_exclusive(&queue, BACKLOG_BYTES).await?;
+            for topic in topics {
+                channel.bind(&queue, &namespace.events(), topic).await?;
+            }
+            let how = Consume { queue: &queue, tag: name, prefetch: Some(PREFETCH), from: None };
+            let consumer = channel.consume(how).await?;
+            Ok(Subscription { _connection: connection, channel, consumer })
+        };
+        broker.connect_and(name, ReadLimits::BY_PREFETCH, open).await
     }
 
     /// The next event's JSON.

@@ -2,6 +2,10 @@
 
 use std::time::Duration;
 
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::{TcpListener, TcpStream},
+};
 use warrener::{Client, Error, State, Verdict, Worker};
 
 use crate::{
@@ -46,6 +50,40 @@ async fn the_first_node_that_answers_is_used() {
     let (warren, unused) = (Warren::serving(), Port::reserve().unwrap());
     let urls = format!("amqp://127.0.0.1:{}, {}", unused.number, warren.url);
     builder(&warren, &urls).connect().await.unwrap().ping().await.unwrap();
+}
+
+/// As a node does that is cut off from its cluster, it allows a login and then declares nothing.
+async fn node_that_hangs_up_at_the_reply_queue() -> String {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = format!("amqp://{}", listener.local_addr().unwrap());
+    tokio::spawn(async move {
+        while let Ok((mut near, _)) = listener.accept().await {
+            let mut far = TcpStream::connect(("127.0.0.1", shared_node().port())).await.unwrap();
+            let ((mut from_near, mut near), (mut from_far, mut far)) = (near.split(), far.split());
+            let until_declare = async {
+                let mut sent = Vec::new();
+                while from_near.read_buf(&mut sent).await.unwrap() > 0
+                    && !sent.windows(7).any(|bytes| bytes == b".reply.")
+                {
+                    far.write_all(&std::mem::take(&mut sent)).await.unwrap();
+                }
+            };
+            tokio::select! {
+                () = until_declare => {}
+                _ = tokio::io::copy(&mut from_far, &mut near) => {}
+            }
+        }
+    });
+    url
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_node_that_fails_after_the_login_is_passed_over() {
+    let warren = Warren::serving();
+    let urls = format!("{}, {}", node_that_hangs_up_at_the_reply_queue().await, warren.url);
+    let client = builder(&warren, &urls).connect().await.unwrap();
+    client.ping().await.unwrap();
+    client.events().await.unwrap();
 }
 
 #[tokio::test(flavor = "multi_thread")]
