@@ -46,6 +46,9 @@ class Stage:
                 await client.limit(plan.NARROW_LANE, concurrency=plan.NARROW_CONCURRENCY)
                 await client.limit(plan.SLOW_LANE, rate=self._limits.slow_rate)
                 await client.limit(plan.ORDERED_LANE, ordered=True)
+            # RabbitMQ can leave a queue unusable if it is killed while it first declares it.
+            for kind in ("fetch", "callback", plan.QUICK):
+                await client._call("declare", dict, worker=kind)
             traffic = await self._add_gate()
             await self._add_workers_and_producers(site)
             self._stack.callback(asyncio.create_task(self._show_progress()).cancel)
