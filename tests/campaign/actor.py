@@ -35,6 +35,7 @@ class Actor:
         """`clock_ahead` is in seconds, and may be negative."""
         env = self._env | (_wrong_clock(clock_ahead) if clock_ahead else {})
         with self.log.open("a") as log:
+            self._log_start = log.tell()
             self.process = Tethered(self._command, env=env, stdout=log, stderr=log)
         self.started = time.monotonic()
 
@@ -54,6 +55,14 @@ class Actor:
     def has_ended(self) -> bool:
         """By itself, which no process should."""
         return self.process is not None and self.process.poll() is not None
+
+    def never_connected(self) -> bool:
+        """Whether it ended because no node took its first connection, as it is meant to."""
+        if not self.has_ended():
+            return False
+        log = self.log.read_bytes()[self._log_start :]
+        had_connection = b"connecting again" in log or b"reconnecting" in log
+        return b"cannot reach RabbitMQ" in log and not had_connection
 
     def is_leading(self) -> bool:
         log = self.log.read_text()

@@ -52,6 +52,7 @@ class Stage:
             traffic = await self._add_gate()
             await self._add_workers_and_producers(site)
             self._stack.callback(asyncio.create_task(self._show_progress()).cancel)
+            self._stack.callback(asyncio.create_task(self._restart_the_unconnected()).cancel)
 
             options = self._options
             blows = faults.schedule(options.seed, options.faults, options.seconds)
@@ -106,6 +107,16 @@ class Stage:
             ledger.touch()
             command = sys.executable, "-m", "campaign.producer", site, ledger, *pace
             await self._add("producer", name, *command)
+
+    async def _restart_the_unconnected(self) -> None:
+        """As a supervisor would. On RabbitMQ 3, all nodes stop while none has a majority."""
+        while True:
+            for actor in [*self._actors["worker"], *self._actors["producer"]]:
+                if actor.never_connected():
+                    print(f"{actor.name} found no node, and is started again", file=sys.stderr)
+                    actor.kill()
+                    actor.start()
+            await asyncio.sleep(0.5)
 
     def _worker_pids(self) -> dict[int, str]:
         return {actor.process.pid: actor.name for actor in self._actors["worker"] if actor.process}
