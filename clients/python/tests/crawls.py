@@ -32,6 +32,8 @@ class Website(ThreadingHTTPServer):
         self.statuses, self.visits, self.hanging = {}, [], set()
         self.lane, self.robots = f"127.0.0.1:{self.server_port}", ""
         self.opened = threading.Event()
+        # A path that has a cookie sets it, and redirects only a request that lacks it.
+        self.redirects, self.cookies = {}, {}
 
 
 class Page(BaseHTTPRequestHandler):
@@ -41,6 +43,11 @@ class Page(BaseHTTPRequestHandler):
         site.visits.append((self.path, self.headers["User-Agent"], body))
         if self.path in site.hanging:
             site.opened.wait(PATIENCE_SECONDS)
+        if self.path in site.redirects and site.cookies.get(self.path) != (
+            self.headers["Cookie"] or ""
+        ):
+            self.redirect()
+            return
         statuses = site.statuses.get(self.path)
         with contextlib.suppress(OSError):
             self.send_response(statuses.pop(0) if statuses else 200)
@@ -52,6 +59,13 @@ class Page(BaseHTTPRequestHandler):
                 self.wfile.write(site.robots.encode())
             links = site.links.get(self.path, [])
             self.wfile.write("".join(f'<a href="{link}">x</a>' for link in links).encode())
+
+    def redirect(self):
+        self.send_response(302)
+        self.send_header("Location", self.server.redirects[self.path])
+        if cookie := self.server.cookies.get(self.path):
+            self.send_header("Set-Cookie", cookie)
+        self.end_headers()
 
     do_POST = do_GET
 

@@ -29,7 +29,9 @@ class Site(scrapy.Spider):
         super().__init__(start_urls=start.split(), **options)
 
     def parse(self, response, via=None):
-        yield {"url": response.url, "via": via, "process": os.getpid()}
+        item = {"url": response.url, "via": via, "process": os.getpid()}
+        # So that processes would not choose the same columns.
+        yield dict(reversed(item.items())) if self.settings["USER_AGENT"] == "second" else item
         if response.url.endswith("/unexportable.html"):
             yield {"url": response.url, "via": via, "key": {(1, 2): 3}}
         if response.url.endswith("/unparsable.html"):

@@ -1,3 +1,4 @@
+import csv
 import json
 import sys
 import time
@@ -59,6 +60,92 @@ async def test_a_crawl_that_was_stopped_goes_on_where_it_was(warren, site):
     assert await exit_status(crawl(warren, site, "second")) == 0
     assert sorted(path for path, _, _ in site.visits) == sorted([*site.links, START])
     assert set(scraped(warren)) == set(site.links)
+
+
+PROJECT = """
+import scrapy
+
+ADDONS = {"warrener.scrapy.Addon": 0}
+FEEDS = {"items.jsonl": {"format": "jsonl", "overwrite": True}}
+SPIDER_MODULES = ["project"]
+TELNETCONSOLE_ENABLED = False
+
+class Site(scrapy.Spider):
+    name, allowed_domains, start_urls = "site", ["127.0.0.1"], ["URL/0.html"]
+
+    def parse(self, response):
+        '''
+        @url URL/tried.html
+        @returns items 1
+        '''
+        yield {"url": response.url}
+        yield from response.follow_all(css="a")
+"""
+
+
+async def test_scrapys_tools_make_one_request_and_leave_an_unfinished_crawl_alone(warren, site):
+    def run(*arguments):
+        command = sys.executable, "-m", "scrapy", *arguments, "-L", "WARNING"
+        return exit_status(warren.spawn(*command, cwd=warren.folder))
+
+    (warren.folder / "scrapy.cfg").write_text("[settings]\ndefault = project")
+    (warren.folder / "project.py").write_text(PROJECT.replace("URL", site.url))
+    assert await run("crawl", "site", "-s", "CLOSESPIDER_PAGECOUNT=2") == 0
+    before, url = visits(site), f"{site.url}/tried.html"
+    assert len(before) < PAGES
+    tools = [
+        ("shell", url, "--spider=site", "-c", "__import__('time').sleep(1)"),
+        ("fetch", url, "--spider=site"),
+        ("parse", url, "--spider=site", "-o", "parsed.jsonl"),
+        ("check",),
+    ]
+    for count, tool in enumerate(tools, 1):
+        assert await run(*tool) == 0
+        assert visits(site) == before + Counter({"/tried.html": count})
+    assert feed(warren.folder / "parsed.jsonl") == {"/tried.html": 1}
+    assert await run("crawl", "site") == 0
+    assert feed(warren.folder / "items.jsonl") == Counter([*site.links, START])
+
+
+async def test_processes_that_join_or_resume_a_crawl_keep_to_one_csv_header(warren, site):
+    items = warren.folder / "new" / "items.csv"
+    flags = "-o", items, "--set=FEED_EXPORT_ENCODING=utf-8-sig"
+    site.hanging = set(site.links) - {START}
+    names = {"first", "second"}
+    processes = [crawl(warren, site, name, *flags, CLOSESPIDER_PAGECOUNT=5) for name in names]
+    await eventually(lambda: {name for _, name, _ in site.visits} == names)
+    site.opened.set()
+    assert [await exit_status(process) for process in processes] == [0, 0]
+    titles = '{"via": "via", "process": "process", "url": "url"}'
+    assert await exit_status(crawl(warren, site, "third", *flags, FEED_EXPORT_FIELDS=titles)) == 0
+    rows = list(csv.DictReader(items.read_text("utf-8-sig").splitlines()))
+    assert Counter(urlsplit(row["url"]).path for row in rows) == Counter([*site.links, START])
+    assert len({int(row["process"]) for row in rows}) == 3
+
+
+@pytest.mark.parametrize(("header", "fields"), [("a,b", ""), ("url,b", "url,via")])
+async def test_a_csv_file_of_other_items_fails_the_page(warren, site, header, fields):
+    site.links, items = {}, warren.folder / "items.csv"
+    items.write_text(f"{header}\n")
+    assert await exit_status(crawl(warren, site, "a", "-o", items, FEED_EXPORT_FIELDS=fields)) == 0
+    assert items.read_text() == f"{header}\n"
+    [dead] = command(warren, "dead", "list")
+    assert "has no column for" in dead["error"]
+
+
+@pytest.mark.parametrize("by_way_of", ["/shy.html", "/login.html"])
+async def test_a_redirect_back_to_a_page_is_followed_and_a_loop_is_counted(warren, site, by_way_of):
+    site.links = {START: ["/shy.html", "/loop.html"], "/shy.html": ["/behind.html"]}
+    site.cookies = {"/shy.html": "seen=1"}
+    site.redirects = {
+        "/shy.html": by_way_of,
+        "/login.html": "/shy.html",
+        "/loop.html": "/loop.html",
+    }
+    assert await exit_status(crawl(warren, site, "only")) == 0
+    assert set(scraped(warren)) == {START, "/shy.html", "/behind.html"}
+    assert (visits(site)["/shy.html"], visits(site)["/loop.html"]) == (2, 3)
+    assert "'dupefilter/filtered': 1," in (warren.folder / "only.log").read_text()
 
 
 async def test_throttles_retries_redirects_forms_and_lambdas(warren, client, site):

@@ -1,28 +1,36 @@
 """The add-on, which installs the scheduler and refuses settings that it cannot honour."""
 
 import hashlib
-import inspect
 import logging
 import re
 from typing import Self
 
 from scrapy import Request
+from scrapy.commands import bench, check, fetch, parse, shell
 from scrapy.crawler import Crawler
 from scrapy.dupefilters import BaseDupeFilter, RFPDupeFilter
 from scrapy.http import Response
-from scrapy.settings import BaseSettings
+from scrapy.settings import SETTINGS_PRIORITIES, BaseSettings
 from scrapy.utils.misc import load_object
+from scrapy.utils.project import get_project_settings
 
+from . import _engine
 from ._scheduler import ARGUMENTS_SETTING, Scheduler
 
 # Nearer the downloader than RetryMiddleware (550), so that it sees a 429 first.
 _GIVE_BACK_ORDER = 560
+# These try a spider out. In a shared crawl they would take its pages, and discard the items.
+_TOOLS = (bench.Command, check.Command, fetch.Command, parse.Command, shell.Command)
 
 
 class Addon:
     """Lets several processes of a spider share one crawl."""
 
     def update_settings(self, settings: BaseSettings) -> None:
+        if isinstance(_engine.command(), _TOOLS):
+            # The crawl's own feeds would gain stray items, or be emptied by `overwrite`.
+            settings.set("FEEDS", _feeds_of_command_line(settings), priority="cmdline")
+            return
         settings.set("SCHEDULER", Scheduler, priority="addon")
         if settings["SCHEDULER"] is not Scheduler:
             raise ValueError("Warrener's add-on brings its own scheduler; unset SCHEDULER")
@@ -31,25 +39,24 @@ class Addon:
                 "a DUPEFILTER_CLASS would see only one process's requests; unset it, "
                 "and say which requests are the same in a REQUEST_FINGERPRINTER_CLASS"
             )
-        settings.set(ARGUMENTS_SETTING, _digest_of_arguments(), priority="addon")
+        settings.set(ARGUMENTS_SETTING, _digest(_engine.spider_arguments()), priority="addon")
         settings["DOWNLOADER_MIDDLEWARES"].setdefault(GiveBack, _GIVE_BACK_ORDER)
-        # Scrapy logs at DEBUG unless told otherwise, where these log every frame.
-        for name in ("aio_pika", "aiormq"):
-            logging.getLogger(name).setLevel(logging.WARNING)
+        # Scrapy logs at DEBUG unless told otherwise, where aiormq logs every frame.
+        logging.getLogger("aiormq").setLevel(logging.WARNING)
 
 
-def _digest_of_arguments() -> str | None:
-    """Of the spider's arguments, or None if it has none.
+def _feeds_of_command_line(settings: BaseSettings) -> dict[str, object]:
+    if settings.getpriority("FEEDS") != SETTINGS_PRIORITIES["cmdline"]:
+        return {}
+    # Scrapy adds the project's feeds to those that `-o` names.
+    projects = get_project_settings().getdict("FEEDS")
+    return {uri: feed for uri, feed in settings.getdict("FEEDS").items() if uri not in projects}
 
-    Scrapy keeps them nowhere but in the call to `Crawler.crawl`, which is what loads the add-on.
-    """
-    frame = inspect.currentframe()
-    while frame and frame.f_code.co_qualname not in ("Crawler.crawl", "Crawler.crawl_async"):
-        frame = frame.f_back
-    if not frame or not (frame.f_locals["args"] or frame.f_locals["kwargs"]):
+
+def _digest(arguments: object) -> str | None:
+    if arguments is None:
         return None
-    text = _describe([frame.f_locals["args"], frame.f_locals["kwargs"]])
-    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:12]
+    return hashlib.sha256(_describe(arguments).encode(errors="backslashreplace")).hexdigest()[:12]
 
 
 def _describe(value: object) -> str:

@@ -13,7 +13,6 @@ from scrapy.core.downloader import Slot
 from scrapy.crawler import Crawler
 from scrapy.utils.httpobj import urlparse_cached
 
-from . import _engine
 from ._limits import Limits
 from ._page import Page
 
@@ -42,6 +41,8 @@ class Capacity:
         self._is_closed = False
         crawler.signals.connect(self._on_reached, signals.request_reached_downloader)
         crawler.signals.connect(self._on_left, signals.request_left_downloader)
+        # A response from the cache never reaches the downloader.
+        crawler.signals.connect(self._vacate, signals.response_received)
 
     def is_full(self) -> bool:
         """Whether no request can be sent now, to whatever host."""
@@ -98,7 +99,7 @@ class Capacity:
         for page in list(self._waiters):
             if is_full:
                 break
-            name, slot = _engine.download_slot(self._crawler, page.request)
+            name, slot = self._download_slot(page.request)
             if self._has_room(page, name, slot):
                 self._reserved[page.request] = page
                 self._occupy(page.request, name)
@@ -110,6 +111,12 @@ class Capacity:
     def _on_poll(self) -> None:
         self._poll = None
         self._dispatch()
+
+    def _download_slot(self, request: Request) -> tuple[str, Slot]:
+        """Until the downloader has made the request's slot, one request at a time may go to it."""
+        downloader = self._crawler.engine.downloader
+        name = downloader.get_slot_key(request)
+        return name, downloader.slots.get(name) or Slot(concurrency=1, delay=0)
 
     def _has_room(self, page: Page, name: str, slot: Slot) -> bool:
         if self._per_slot[name] >= slot.concurrency or self.is_throttled(page.lane):
@@ -134,7 +141,7 @@ class Capacity:
             self._per_slot[name] += 1
 
     def _on_reached(self, request: Request) -> None:
-        name, slot = _engine.download_slot(self._crawler, request)
+        name, slot = self._download_slot(request)
         self._occupy(request, name)
         if (page := self._reserved.get(request)) and slot.delay and not slot.queue:
             # The request has had its wait. Cancels the slot's timer, and any random extra.

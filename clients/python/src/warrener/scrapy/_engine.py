@@ -1,11 +1,16 @@
-"""The only module that uses private parts of Scrapy, for what it has no public way to do."""
+"""The only module that uses private parts of Scrapy, for what it has no public way to do.
+
+So the package allows only the minor version of Scrapy that it is tested with.
+"""
 
 import contextvars
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 from scrapy import Request
-from scrapy.core.downloader import Slot
+from scrapy.commands import ScrapyCommand
 from scrapy.crawler import Crawler
 from scrapy.http import Response
 from twisted.python.failure import Failure
@@ -14,16 +19,32 @@ Result = Request | Response | Failure
 """What the downloader makes of a request. A retry or a redirect is another request."""
 
 
+def command() -> ScrapyCommand | None:
+    """The `scrapy` command that is running, if any. Scrapy tells its components nothing of it."""
+    owners = (frame.f_locals.get("self") for frame in _callers() if frame.f_code.co_name == "run")
+    return next((owner for owner in owners if isinstance(owner, ScrapyCommand)), None)
+
+
+def spider_arguments() -> list[object] | None:
+    """Scrapy keeps them nowhere but in the call to `Crawler.crawl`, which loads the add-ons."""
+    for frame in _callers():
+        if frame.f_code.co_qualname in ("Crawler.crawl", "Crawler.crawl_async"):
+            arguments = [frame.f_locals["args"], frame.f_locals["kwargs"]]
+            return arguments if any(arguments) else None
+    return None
+
+
+def _callers() -> Iterator[FrameType]:
+    frame = inspect.currentframe()
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
 def wake(crawler: Crawler) -> None:
     """Has the engine ask its scheduler for requests now, and not within five seconds."""
     if slot := crawler.engine._slot:
         slot.nextcall.schedule()
-
-
-def download_slot(crawler: Crawler, request: Request) -> tuple[str, Slot]:
-    """The name and the state of the queue in which the downloader would put this request."""
-    found: tuple[str, Slot] = crawler.engine.downloader._get_slot(request)
-    return found
 
 
 def follow_requests(

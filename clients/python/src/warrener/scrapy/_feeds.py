@@ -1,17 +1,21 @@
 """Keeps the items in feed exports safe from a killed process, a power cut and a restart."""
 
 import asyncio
+import contextlib
+import fcntl
 import os
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlparse
 
 from scrapy import Spider, exporters, signals
 from scrapy.crawler import Crawler
-from scrapy.extensions.feedexport import FeedExporter, FileFeedStorage, StdoutFeedStorage
+from scrapy.extensions.feedexport import FeedExporter, FeedSlot, FileFeedStorage, StdoutFeedStorage
 
 from .._log import origin
+from ._columns import Columns
 
 # A file in one of these formats is complete after each item, and can be appended to.
 _ITEM_BY_ITEM = (
@@ -51,6 +55,7 @@ class Feeds:
         self._began, self._on_error = began, on_error
         self._unsynced: set[Path] = set()
         self._written = self._synced = 0
+        self._columns: weakref.WeakKeyDictionary[FeedSlot, Columns] = weakref.WeakKeyDictionary()
         self._syncing = asyncio.Lock()
         if exporter := crawler.get_extension(FeedExporter):
             self._exporter = exporter
@@ -74,28 +79,51 @@ class Feeds:
 
     def _export(self, item: Any, spider: Spider) -> None:
         # A full batch is replaced during the export, so these are noted first.
-        slots = list(self._exporter.slots)
+        slots = [slot for slot in self._exporter.slots if slot.filter.accepts(item)]
         try:
             self._keep_this_crawls_items()
-            self._exporter.item_scraped(item, spider)
-            for slot in slots:
-                if slot.file:
-                    slot.file.flush()
-                    if isinstance(slot.storage, FileFeedStorage):
-                        self._unsynced.add(Path(slot.storage.path))
-                        self._written += 1
+            with contextlib.ExitStack() as locks:
+                for slot in slots:
+                    self._match_columns(slot, item, locks)
+                self._exporter.item_scraped(item, spider)
+                for slot in slots:
+                    if slot.file:
+                        slot.file.flush()
+                        if isinstance(slot.storage, FileFeedStorage):
+                            self._unsynced.add(Path(slot.storage.path))
+                            self._written += 1
         except Exception as error:
             self._on_error(error)
             raise
+
+    def _match_columns(self, slot: FeedSlot, item: Any, locks: contextlib.ExitStack) -> None:
+        """A file is locked for a process's first item, so that only one writes a header."""
+        if not slot.itemcount and isinstance(slot.storage, FileFeedStorage):
+            locks.enter_context(_locked(path := Path(slot.storage.path)))
+            slot.start_exporting()
+            csv = slot.exporter if isinstance(slot.exporter, exporters.CsvItemExporter) else None
+            if csv and csv.include_headers_line and path.stat().st_size:
+                self._columns[slot] = Columns(csv, path)
+        if columns := self._columns.get(slot):
+            columns.check(item)
 
     def _keep_this_crawls_items(self) -> None:
         """Makes `overwrite` empty a file only if it was last written before the crawl began."""
         for slot in self._exporter.slots:
             if isinstance(slot.storage, FileFeedStorage) and slot.storage.write_mode == "wb":
-                path = Path(slot.storage.path)
-                if path.is_file() and path.stat().st_mtime < self._began:
-                    os.truncate(path, 0)
+                if (path := Path(slot.storage.path)).is_file():
+                    with _locked(path):
+                        if path.stat().st_mtime < self._began:
+                            os.truncate(path, 0)
                 slot.storage.write_mode = "ab"
+
+
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("ab") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
 
 
 def _sync(paths: set[Path]) -> None:

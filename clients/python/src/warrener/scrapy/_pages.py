@@ -28,6 +28,8 @@ class Pages:
         self._by_request: dict[Request, Page | None] = {}
         # Claimed pages that have not reached the downloader.
         self._unsent: set[Page] = set()
+        self.redirect: Request | None = None
+        """The latest request that the downloader made of another: a redirect, or a retry."""
         _engine.follow_requests(crawler, self._on_result, self.end)
         crawler.signals.connect(self._on_robots, signals.robots_parsed)
         crawler.signals.connect(self._on_reached, signals.request_reached_downloader)
@@ -119,6 +121,7 @@ class Pages:
     def _on_result(self, request: Request, result: _engine.Result) -> None:
         page = self._by_request.get(request)
         _current.set(page)
+        self.redirect = result if isinstance(result, Request) else None
         # Scrapy passes on a failure only when it has no retries left.
         if page and isinstance(result, Failure) and not isinstance(result.value, IgnoreRequest):
             page.fail(f"the download failed: {result.value!r}", permanent=True)

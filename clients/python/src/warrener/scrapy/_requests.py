@@ -45,6 +45,12 @@ class Names:
         self._starts[fingerprint] += 1
         return f"{self._plain(request)} start {self._starts[fingerprint]}"
 
+    def returns(self, request: Request) -> int:
+        """How often the redirects that led to a request have asked for the same thing before."""
+        fingerprint = self._fingerprinter.fingerprint
+        earlier = (request.replace(url=url) for url in request.meta.get("redirect_urls", ()))
+        return sum(fingerprint(other) == fingerprint(request) for other in earlier)
+
     def _plain(self, request: Request) -> str:
         """Its URL where that says as much as its fingerprint, for people who read listings."""
         is_plain = (

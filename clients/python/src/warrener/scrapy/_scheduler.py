@@ -39,6 +39,8 @@ _CLOSE_SECONDS = 30
 _DELIVERIES_PER_DOWNLOAD = 4
 # Most links are repeats. Remembering the recent ones only saves calls to the coordinator.
 _MOST_REMEMBERED = 100_000
+# Redirects may lead back to a URL once for a cookie, and again if another process was given that.
+_MOST_RETURNS = 2
 
 
 class Scheduler(BaseScheduler):
@@ -87,16 +89,9 @@ class Scheduler(BaseScheduler):
     def enqueue_request(self, request: Request) -> bool:
         if self.is_given_back(request):
             return True  # It comes back as the same job.
-        name = self._names.of(request)
-        if name in self._recent_names or name in self._local_names:
-            self._count("dupefilter/filtered")
-            return False
-        try:
-            self._add_job(request, name)
-        except ValueError as error:
-            self._keep_local(request, name, error)
-        self._count("scheduler/enqueued")
-        return True
+        is_added = self._add(request)
+        self._count("scheduler/enqueued" if is_added else "dupefilter/filtered")
+        return is_added
 
     def next_request(self) -> Request | None:
         if not self._ready:
@@ -155,6 +150,22 @@ class Scheduler(BaseScheduler):
             storing.cancel()
             await self._client.close()
 
+    def _add(self, request: Request) -> bool:
+        if request is self._pages.redirect and (returns := self._names.returns(request)):
+            # As a job it would be a duplicate, and the cookie that it came back for is only here.
+            if returns > _MOST_RETURNS and not request.dont_filter:
+                return False
+            self._fetch_here(request)
+            return True
+        name = self._names.of(request)
+        if name in self._recent_names or name in self._local_names:
+            return False
+        try:
+            self._add_job(request, name)
+        except ValueError as error:
+            self._keep_local(request, name, error)
+        return True
+
     def _add_job(self, request: Request, name: str) -> None:
         job = dataclasses.replace(self._crawl.job(name), attempts=self._attempts)
         job, size = _requests.to_job(request, self._spider, job)
@@ -174,7 +185,10 @@ class Scheduler(BaseScheduler):
         self._local_names.add(name)
         if page := self._pages.current():
             page.local_names.add(name)
-        self._pages.add(request, page)
+        self._fetch_here(request)
+
+    def _fetch_here(self, request: Request) -> None:
+        self._pages.add(request, self._pages.current())
         self._ready.append(request)
 
     @contextlib.asynccontextmanager
