@@ -1,4 +1,4 @@
-"""The only module that names aio-pika. Its automatic recovery is not used: see `Caller`."""
+"""The only module that names aiormq."""
 
 import asyncio
 import bisect
@@ -14,7 +14,6 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 from typing import Any, cast
 
-import aio_pika
 import aiormq
 from aiormq.connection import TCPTransportFactory, TLSTransportFactory, TransportFactory
 from yarl import URL
@@ -140,12 +139,13 @@ class Connection:
         self.address = f"{node.host}:{node.port}"
         self.ended: asyncio.Future[Error] = asyncio.get_running_loop().create_future()
         version = importlib.metadata.version("warrener")
-        self._inner = aio_pika.Connection(
+        self._socket = _Socket(on_return)
+        self._inner = aiormq.Connection(
             node,
-            ssl_context=tls,
+            context=tls,
+            transport_factory=self._socket,
             client_properties={"connection_name": name, "product": "warrener", "version": version},
         )
-        self._socket = self._inner.kwargs["transport_factory"] = _Socket(on_return)
 
     @property
     def is_blocked(self) -> bool:
@@ -159,14 +159,13 @@ class Connection:
             if refusal := self._socket.frames and self._socket.frames.refusal:
                 raise Denied(f"the broker refused: {refusal}; check the URL's path") from None
             raise
-        assert self._inner.transport
-        self._inner.transport.connection.closing.add_done_callback(lambda f: self.end(_cause(f)))
+        self._inner.closing.add_done_callback(lambda f: self.end(_cause(f)))
 
     async def channel(self, on_end: Callable[[], object] = lambda: None) -> "Channel":
         async with _broker_call():
-            outer = await self._inner.channel(publisher_confirms=False)
+            inner = await self._inner.channel(publisher_confirms=False)
             assert self._socket.frames
-            return Channel(outer, await outer.get_underlay_channel(), self._socket.frames, on_end)
+            return Channel(inner, self._socket.frames, on_end)
 
     def end(self, cause: Error) -> None:
         if not self.ended.done():
@@ -187,15 +186,11 @@ class Connection:
 
 class Channel:
     def __init__(
-        self,
-        outer: aio_pika.abc.AbstractChannel,
-        inner: aiormq.abc.AbstractChannel,
-        frames: Frames,
-        on_end: Callable[[], object],
+        self, inner: aiormq.abc.AbstractChannel, frames: Frames, on_end: Callable[[], object]
     ) -> None:
         self.cause: Error | None = None
         """Set once the channel has closed, or the broker has cancelled its consumer."""
-        self._outer, self._inner, self._frames, self._on_end = outer, inner, frames, on_end
+        self._inner, self._frames, self._on_end = inner, frames, on_end
         # Delivery tags, oldest first.
         self._unsettled: dict[int, None] = {}
         self._acks: list[int] = []
@@ -305,7 +300,7 @@ class Channel:
             async with _broker_call(_CLOSE_SECONDS):
                 if self._acking:
                     await self._acking
-                await self._outer.close()
+                await self._inner.close()
 
 
 @dataclass
