@@ -4,6 +4,7 @@ import asyncio
 import os
 import sys
 import time
+from datetime import UTC, datetime
 from pathlib import Path
 
 from warrener import Client, Outcome, Worker
@@ -26,6 +27,8 @@ def handle(run):
             return Outcome.throttled("3600")
         case "large":
             return "x" * 100_000
+        case "unencodable":
+            return datetime.now(UTC)
         case "wait":
             while not Path(run.payload).exists():
                 if run.revoked.wait(0.02):

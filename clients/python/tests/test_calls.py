@@ -118,6 +118,11 @@ def test_depth_counts_brackets_outside_strings():
         _wire.call("submit", job=nested(64))
 
 
+def test_fields_are_removed_without_a_change_to_the_others():
+    text = b' { "a" : null, "b":[1.10, {"a":"\\"}"}], "c":1e400 ,"d":null } '
+    assert _wire.without(text, {"a", "d"}) == b'{"b":[1.10, {"a":"\\"}"}],"c":1e400}'
+
+
 def test_an_integer_of_any_length_is_read():
     assert _wire.decode(b"1" + b"0" * 5_000) == 10**5_000
 

@@ -1,13 +1,16 @@
 import asyncio
 import dataclasses
 import inspect
+import io
 import json
 import signal
 import sys
 import threading
 import time
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
+from http.client import HTTPResponse
 from pathlib import Path
+from types import SimpleNamespace
 
 import pika
 import pytest
@@ -73,18 +76,17 @@ async def test_whatever_a_handler_raises_fails_only_its_job(warren, client):
         attempts.append(run.attempt)
         if run.url in raised:
             raise raised[run.url]
-        return object() if run.url == "object" else "fine"
+        return "fine"
 
     warren.work(client, handle)
     errors = {}
-    for url in [*raised, "object"]:
+    for url in raised:
         await client.submit(Job(url, attempts=2, backoff=0.01))
         errors[url] = (await client.result(Job(url))).error
-    assert attempts == [1, 2] * 5
+    assert attempts == [1, 2] * 4
     assert errors["exit"] == "SystemExit: 3"
     assert "StopIteration" in errors["stop"]
     assert errors["text"].startswith("OSError: \\udcff")
-    assert "not JSON serializable" in errors["object"]
     del raised["exit"]
     await client.replay(Job("exit"))
     assert (await client.result(Job("exit"))).result == "fine"
@@ -143,6 +145,51 @@ async def test_a_dropped_result_is_an_error_only_for_code_that_reads_it(warren, 
         assert "result_dropped=True" in repr(dropped)
         with pytest.raises(ResultDropped):
             _ = dropped.result
+
+
+async def test_a_result_that_is_not_json_is_dropped_and_its_job_runs_once(warren, client, caplog):
+    loop, runs = [], []
+    loop.append(loop)
+    response = HTTPResponse(SimpleNamespace(makefile=lambda _: io.BytesIO()))
+    results = [datetime.now(UTC), float("nan"), response, loop, {(1,): 2}, "\udcff", 10**5_000]
+
+    def handle(run):
+        runs.append(run.payload)
+        return Outcome.done(results[run.payload]) if run.payload % 2 else results[run.payload]
+
+    warren.work(client, handle)
+    jobs = [Job(str(index), payload=index) for index in range(len(results))]
+    await client.submit_all(jobs)
+    answers = await asyncio.gather(*map(client.result, jobs))
+    assert {(answer.status, answer.result_dropped) for answer in answers} == {("done", True)}
+    assert len(runs) == caplog.text.count("dropping a result that is not JSON") == len(results)
+
+
+async def test_a_handler_that_yields_is_refused(client):
+    def handle(run):
+        yield run.url
+
+    with pytest.raises(TypeError, match="yields"):
+        await Worker(client, signals=False).run(handle)
+
+
+async def test_null_fields_of_a_job_on_a_queue_of_ones_own_count_as_absent(vacant):
+    queue, runs = f"mail-{vacant.namespace}", []
+    await vacant.serve("--allow-queue", queue)
+    client = await vacant.connect()
+    nulls = dict.fromkeys([*vars(Job("")), "ticket", "previous", "previous_dropped", "flow"])
+    with vacant.channel() as channel:
+        channel.queue_declare(queue, durable=True)
+        job = nulls | {"url": "a", "backoff": 0, "payload": {'"queue":': None}}
+        channel.basic_publish("", queue, json.dumps(job, indent=1))
+
+    def handle(run):
+        runs.append((run.processor, run.payload))
+        return Outcome.fail("once") if run.attempt == 1 else None
+
+    vacant.work(client, handle, queue=queue)
+    await reaches(client, Job("a"), state="done")
+    assert runs == [("", job["payload"])] * 2
 
 
 async def has_finished(client, flow):

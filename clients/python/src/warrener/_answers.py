@@ -21,8 +21,8 @@ Status = Literal[
 def unless_dropped(result: Any, is_dropped: bool) -> Any:
     if is_dropped:
         raise ResultDropped(
-            "the result was dropped, as it was over 64 KiB or 62 levels deep, or the store was "
-            "full; have the job store it elsewhere, and return where"
+            "the result was dropped, as it was not JSON, was over 64 KiB or 62 levels deep, or the "
+            "store was full; have the job store it elsewhere, and return where"
         )
     return result
 

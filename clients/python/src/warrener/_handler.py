@@ -27,6 +27,8 @@ class Handler:
         concurrency: int,
         client_loop: asyncio.AbstractEventLoop,
     ) -> None:
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise TypeError("a handler that yields would never run; have it return its result")
         self._function, self._is_async = function, inspect.iscoroutinefunction(function)
         self._to_handler = Mailbox(asyncio.get_running_loop())
         self._to_client = Mailbox(client_loop)

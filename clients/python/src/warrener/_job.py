@@ -102,6 +102,9 @@ def parse(body: bytes, queue: str) -> tuple[Fields, Json]:
     job = _wire.decode(body)
     if not isinstance(job, dict) or not isinstance(job.get("url"), str):
         raise ValueError("a job is a JSON object with a `url`")
+    if nulls := {name for name, value in job.items() if value is None and name != "payload"}:
+        body = _wire.without(body, nulls)
+        job = {name: value for name, value in job.items() if name not in nulls}
     match job.get("flow"):
         case None | {"id": str(), "total": int(), "done": int(), "dead": int()}:
             pass

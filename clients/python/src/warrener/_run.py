@@ -122,7 +122,7 @@ class Outcome:
 
     @classmethod
     def done(cls, result: Any = None, *, fresh_for: Duration | None = None) -> "Outcome":
-        """A result over 64 KiB of JSON is marked as dropped. `fresh_for` replaces the job's."""
+        """A result is dropped unless it is JSON of up to 64 KiB. `fresh_for` replaces the job's."""
         freshness = None if fresh_for is None else _wire.encode(_wire.duration(fresh_for))
         return cls._of("done", _wire.result_fields(result), freshness)
 

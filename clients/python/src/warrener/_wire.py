@@ -3,7 +3,7 @@
 import contextlib
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from datetime import timedelta
 from decimal import Decimal
 from itertools import accumulate
@@ -25,6 +25,7 @@ Duration = float | str | timedelta
 
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"')
 _UNITS = {"ms|milli": 0.001, "s": 1, "m(?!s|illi|icro)": 60, "h": 3600, "d": 86_400, "w": 604_800}
+_COLON = re.compile(r"\s*:\s*")
 _BRACKET = re.compile(rb"[][{}]")
 
 
@@ -70,6 +71,19 @@ def extend(text: bytes, /, **fields: object) -> Json:
     return Json(b"".join([text.rstrip()[:-1], *added, b"}"]))
 
 
+def without(text: bytes, names: Container[str]) -> Json:
+    """Removes fields from a JSON object that is valid. The others stay as they are written."""
+    source, kept, end = text.decode(), [], 0
+    while (start := source.find('"', end)) >= 0:
+        name, end = _DECODER.raw_decode(source, start)
+        colon = _COLON.match(source, end)
+        assert colon
+        end = _DECODER.raw_decode(source, colon.end())[1]
+        if name not in names:
+            kept.append(source[start:end])
+    return Json(f"{{{','.join(kept)}}}".encode())
+
+
 def call(op: str, **fields: object) -> Json:
     """A call, checked against the limits for which the coordinator refuses a whole batch."""
     text = extend(b'{"op":"%s"}' % op.encode(), **fields)
@@ -81,12 +95,18 @@ def call(op: str, **fields: object) -> Json:
 
 
 def result_fields(value: object) -> dict[str, object]:
-    """The fields of `done`. A result that is too large is marked, so that the report fits."""
-    text = encode(value)
+    """The fields of `done`. A result that cannot be sent is marked: its job is done regardless."""
+    if value is None:
+        return {}
+    try:
+        text = encode(value)
+    except Exception as error:  # A subclass of dict can raise anything.
+        log.warning("dropping a result that is not JSON: %s", error)
+        return {"result_dropped": True}
     if len(text) > RESULT_BYTES or nests_deeper(text, DEPTH - 2):
         log.warning("dropping a result that is over 64 KiB, or over 62 levels deep")
         return {"result_dropped": True}
-    return {} if value is None else {"result": text}
+    return {"result": text}
 
 
 def nests_deeper(text: bytes, limit: int) -> bool:
