@@ -14,6 +14,7 @@ const handlers = {
   doomed: () => Outcome.fail("never", { permanent: true }),
   throttled: () => Outcome.throttled("3600"),
   large: () => "x".repeat(100_000),
+  unencodable: () => Number.NaN,
   async wait(run) {
     while (!existsSync(run.payload)) {
       await sleep(20);

@@ -7,11 +7,12 @@ import { decode } from "./json.js";
 import type { Log } from "./log.js";
 import { type Command, type Event, type Fault, noCoordinator, type Verdict } from "./messages.js";
 import type { Settings } from "./settings.js";
+import { THREAD_CODE } from "./thread-code.js";
 import { Condition } from "./timing.js";
 
 const TICK_SECONDS = 0.25;
 const FIRST_ANSWER_SECONDS = 3;
-const CLOSED = { code: "closed", message: "the client is closed; connect a new one" };
+const CLOSED: Fault = { code: "closed", message: "the client is closed; connect a new one" };
 
 export interface Delivery {
   text: string;
@@ -56,9 +57,8 @@ export class Caller {
     this.timeout = timeout;
     this.log = log;
     this.#namespace = thread.namespace;
-    // The program's own flags are not passed on: with `--input-type`, no file could be loaded.
-    const options = { workerData: thread, execArgv: [] };
-    this.#thread = new Thread(new URL("./thread/main.js", import.meta.url), options)
+    // The program's own flags are not passed on: `--input-type` would change how the code is read.
+    this.#thread = new Thread(THREAD_CODE, { eval: true, workerData: thread, execArgv: [] })
       .on("message", (event: Event) => this.#receive(event))
       .on("error", (error) => {
         this.#closed = { code: "closed", message: `the connection's thread failed: ${error}` };

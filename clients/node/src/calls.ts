@@ -3,7 +3,7 @@
 import { Claims } from "./claims.js";
 import { WarrenerError } from "./errors.js";
 import { encode, exceeds, extend } from "./json.js";
-import { type Answer, isGrant } from "./protocol.js";
+import { isGrant, type WireAnswer } from "./protocol.js";
 
 export const RESEND_SECONDS = 5;
 export const BATCH_CALLS = 1_000;
@@ -25,8 +25,8 @@ export interface CallOptions {
 export interface Call extends CallOptions {
   readonly id: string;
   readonly text: string;
-  readonly answer: Promise<Answer>;
-  readonly resolve: (answer: Answer) => void;
+  readonly answer: Promise<WireAnswer>;
+  readonly resolve: (answer: WireAnswer) => void;
   readonly reject: (error: Error) => void;
   timeout: number;
   batch?: string;
@@ -57,7 +57,7 @@ export class Calls {
     const text = extend(json, "call_id", `"${id}"`);
     let resolve!: Call["resolve"];
     let reject!: Call["reject"];
-    const answer = new Promise<Answer>((...settlers) => {
+    const answer = new Promise<WireAnswer>((...settlers) => {
       [resolve, reject] = settlers;
     });
     const call = { id, text, answer, resolve, reject, sinceSent: 0, timeout: Infinity, ...options };
@@ -84,7 +84,7 @@ export class Calls {
   }
 
   receive(batch: string, body: unknown): void {
-    for (const answer of [body].flat() as Answer[]) {
+    for (const answer of [body].flat() as WireAnswer[]) {
       if (typeof answer?.status !== "string") continue;
       const call = this.#pending.get(answer.call_id as string);
       if (call) {
@@ -121,7 +121,7 @@ export class Calls {
     }
   }
 
-  #answer(call: Call, answer: Answer): void {
+  #answer(call: Call, answer: WireAnswer): void {
     if (answer.status === "waiting") {
       call.timeout += call.wait ?? 0;
       call.wait = 0;
@@ -146,6 +146,6 @@ export class Calls {
   }
 }
 
-function refusal({ code, message }: Answer): WarrenerError {
-  return new WarrenerError(String(code), String(message));
+function refusal({ code, message }: WireAnswer): WarrenerError {
+  return new WarrenerError(code ?? "unknown", String(message));
 }

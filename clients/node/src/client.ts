@@ -4,16 +4,25 @@ import { Caller } from "./caller.js";
 import { BATCH_CALLS } from "./calls.js";
 import { guardDropped, hasCode, WarrenerError } from "./errors.js";
 import { encode } from "./json.js";
-import { type Answer, type Duration, type Job, type Limits, seconds } from "./protocol.js";
+import {
+  type Answer,
+  type Duration,
+  type Job,
+  type Limits,
+  type Status,
+  seconds,
+} from "./protocol.js";
 import { type ConnectOptions, readSettings } from "./settings.js";
 
 const MOST_PENDING = 100_000;
 const DEFAULT_WAIT_SECONDS = 60;
 const OUTAGES = ["unreachable", "no_coordinator", "denied", "closed"];
 
-type LaneOrKind = { lane: string } | { worker: string };
+type Submitted = Answer<"accepted" | "duplicate">;
 
-interface Wait {
+export type LaneOrKind = { lane: string } | { worker: string };
+
+export interface Wait {
   /** How long the call may wait at the coordinator. Default: 60 s. */
   wait?: Duration;
 }
@@ -44,9 +53,12 @@ export class Client {
   }
 
   /** `accepted` or `duplicate`. Fails with `busy` if a `request` for the work outlasts `wait`. */
-  async submit(job: Job, options: Wait = {}): Promise<Answer> {
-    const answer = await this.#call("submit", { ...options, job });
-    if (answer.status !== "timeout") return answer;
+  async submit(job: Job, options: Wait = {}): Promise<Submitted> {
+    const answer = await this.#call<"accepted" | "duplicate" | "timeout">("submit", {
+      ...options,
+      job,
+    });
+    if (answer.status !== "timeout") return answer as Submitted;
     throw new WarrenerError("busy", "another caller is still enqueueing this work; submit again");
   }
 
@@ -58,45 +70,45 @@ export class Client {
   async submitAll(
     jobs: Iterable<Job>,
     { skip_over_budget, ...options }: Wait & { skip_over_budget?: boolean } = {},
-  ): Promise<Answer[]> {
+  ): Promise<Submitted[]> {
     const submit = (job: Job) =>
       this.submit(job, options).catch((error: unknown) => {
         if (error instanceof WarrenerError && !OUTAGES.includes(error.code)) return error;
         throw error;
       });
     const all = [...jobs];
-    const answers: (Answer | WarrenerError)[] = [];
+    const answers: (Submitted | WarrenerError)[] = [];
     for (let first = 0; first < all.length; first += BATCH_CALLS) {
       const chunk = await Promise.all(all.slice(first, first + BATCH_CALLS).map(submit));
       answers.push(...chunk.filter((each) => !(skip_over_budget && hasCode(each, "over_budget"))));
     }
     const refusal = answers.find((answer) => answer instanceof WarrenerError);
-    if (!refusal) return answers as Answer[];
+    if (!refusal) return answers as Submitted[];
     throw Object.assign(new WarrenerError(refusal.code, refusal.message), { answers });
   }
 
   /** `done` with `result`, `dead` with `error`, `absent`, or `timeout` after `wait`. */
-  result(job: Job, options: Wait = {}): Promise<Answer> {
+  result(job: Job, options: Wait = {}): Promise<Answer<"done" | "dead" | "absent" | "timeout">> {
     return this.#call("result", { ...options, job });
   }
 
   /** The work's `state`, and why it is in it. */
-  inspect(job: Job): Promise<Answer> {
+  inspect(job: Job): Promise<Answer<"ok">> {
     return this.#call("inspect", { job });
   }
 
   /** Makes an unfinished work absent, and revokes its runner. Gives the `state` that it had. */
-  cancel(job: Job): Promise<Answer> {
+  cancel(job: Job): Promise<Answer<"ok">> {
     return this.#call("cancel", { job });
   }
 
   /** Makes a work absent, finished or not, so that it can be submitted again. */
-  forget(job: Job): Promise<Answer> {
+  forget(job: Job): Promise<Answer<"ok">> {
     return this.#call("forget", { job });
   }
 
   /** Accepts a dead job again, with new counters. */
-  replay(job: Job): Promise<Answer> {
+  replay(job: Job): Promise<Answer<"ok">> {
     return this.#call("replay", { job });
   }
 
@@ -104,50 +116,53 @@ export class Client {
    * Asks for the right to publish a job yourself: `granted` with a `token`, `duplicate` or
    * `timeout`. After `granted`, say `queued` or `release`.
    */
-  request(job: Job, options: Wait = {}): Promise<Answer> {
+  request(job: Job, options: Wait = {}): Promise<Answer<"granted" | "duplicate" | "timeout">> {
     return this.#call("request", { ...options, job });
   }
 
   /** Says that the broker has confirmed a job that you published. */
-  queued(job: Job, token: number): Promise<Answer> {
+  queued(job: Job, token: number): Promise<Answer<"ok">> {
     return this.#call("queued", { job, token }).finally(() => this.caller.calls.claims.end(token));
   }
 
   /** Passes a granted request to the next in line. */
-  release(job: Job, token: number): Promise<Answer> {
+  release(job: Job, token: number): Promise<Answer<"ok" | "stale">> {
     this.caller.calls.claims.end(token);
     return this.#call("release", { job, token });
   }
 
   /** Says that a job from a queue of your own is done: `ok`, or `stale` for an old token. */
-  done(job: Job, options: { token?: number; result?: unknown } = {}): Promise<Answer> {
+  done(
+    job: Job,
+    options: { token?: number; result?: unknown } = {},
+  ): Promise<Answer<"ok" | "stale">> {
     const { token } = options;
     const forgetClaim = () => token !== undefined && this.caller.calls.claims.end(token);
-    return this.#call("done", { ...options, job }).finally(forgetClaim);
+    return this.#call<"ok" | "stale">("done", { ...options, job }).finally(forgetClaim);
   }
 
   /** Sets a lane's limits. The lane `*` holds each lane's defaults. */
-  limit(lane: string, limits: Limits): Promise<Answer> {
+  limit(lane: string, limits: Limits): Promise<Answer<"ok">> {
     return this.#call("limit", { ...limits, lane });
   }
 
   /** Starts no job of a lane or a kind `for` so long, or until `resume`. Lane `*` is every job. */
-  pause(what: LaneOrKind & { for?: Duration }): Promise<Answer> {
+  pause(what: LaneOrKind & { for?: Duration }): Promise<Answer<"ok">> {
     return this.#call("pause", what);
   }
 
   /** Ends a pause, even one that a 429 began. */
-  resume(what: LaneOrKind): Promise<Answer> {
+  resume(what: LaneOrKind): Promise<Answer<"ok">> {
     return this.#call("resume", what);
   }
 
   /** Cancels each unfinished job of a lane, and gives their `count`. */
-  cancelLane(lane: string): Promise<Answer> {
+  cancelLane(lane: string): Promise<Answer<"ok">> {
     return this.#call("cancel_lane", { lane });
   }
 
   /** Runs up to 10,000 jobs in turn, and then `then`. `accepted`, or `duplicate` by its id. */
-  chain(id: string, jobs: Job[], options: { then?: Job } = {}): Promise<Answer> {
+  chain(id: string, jobs: Job[], options: { then?: Job } = {}): Promise<Submitted> {
     return this.#call("chain", { ...options, id, jobs });
   }
 
@@ -159,27 +174,27 @@ export class Client {
     id: string,
     jobs: Job[],
     options: { then?: Job; open?: boolean; auto_close?: boolean } = {},
-  ): Promise<Answer> {
+  ): Promise<Submitted> {
     return this.#call("group", { open: options.auto_close, ...options, id, jobs });
   }
 
   /** A chain's or a group's `state` and `counts`. */
-  flow(id: string): Promise<Answer> {
+  flow(id: string): Promise<Answer<"ok">> {
     return this.#call("flow", { id });
   }
 
   /** A page of a flow's members, as `items`. Its `cursor` is the `after` of the next page. */
-  members(id: string, options: { after?: string; count?: number } = {}): Promise<Answer> {
+  members(id: string, options: { after?: string; count?: number } = {}): Promise<Answer<"ok">> {
     return this.#call("members", { ...options, id });
   }
 
   /** Ends a flow without its callback, and cancels the jobs that only it wants. */
-  cancelFlow(id: string): Promise<Answer> {
+  cancelFlow(id: string): Promise<Answer<"ok">> {
     return this.#call("cancel_flow", { id });
   }
 
   /** Frees the id of a flow that has ended. */
-  forgetFlow(id: string): Promise<Answer> {
+  forgetFlow(id: string): Promise<Answer<"ok">> {
     return this.#call("forget_flow", { id });
   }
 
@@ -188,26 +203,29 @@ export class Client {
     name: string,
     job: Job,
     when: { cron: string; zone?: string } | { every: Duration },
-  ): Promise<Answer> {
+  ): Promise<Answer<"ok">> {
     return this.#call("schedule", { ...when, name, job });
   }
 
   /** Removes a schedule. */
-  unschedule(name: string): Promise<Answer> {
+  unschedule(name: string): Promise<Answer<"ok">> {
     return this.#call("unschedule", { name });
   }
 
   /** The `version` and `epoch` of the coordinator that leads. */
-  ping(): Promise<Answer> {
+  ping(): Promise<Answer<"ok">> {
     return this.#call("ping", {});
   }
 
   /** `states`: how many works are in each. */
-  stats(): Promise<Answer> {
+  stats(): Promise<Answer<"ok">> {
     return this.#call("stats", {});
   }
 
-  async #call(op: string, fields: Wait & Record<string, unknown>): Promise<Answer> {
+  async #call<Of extends Status = "ok">(
+    op: string,
+    fields: Wait & Record<string, unknown>,
+  ): Promise<Answer<Of>> {
     if (this.caller.calls.size >= MOST_PENDING) {
       throw new WarrenerError("busy", "100,000 calls await an answer; await some, or submitAll");
     }
@@ -217,6 +235,6 @@ export class Client {
     for (const holder of [answer, ...(answer.items ?? [])]) {
       if (holder.result_dropped) guardDropped(holder, "result");
     }
-    return answer;
+    return answer as Answer<Of>;
   }
 }

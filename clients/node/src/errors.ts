@@ -1,26 +1,23 @@
 // What can go wrong with a call.
 
-import type { Answer } from "./protocol.js";
+import type { Answer, ErrorCode } from "./protocol.js";
 
 /** Why a call failed. It never holds a password. */
 export class WarrenerError extends Error {
   override readonly name = "WarrenerError";
-  /**
-   * The coordinator's error code, such as `full` or `over_budget`, or one of `busy`,
-   * `no_coordinator`, `unreachable`, `denied`, `closed` and `result_dropped`.
-   */
-  readonly code: string;
+  /** A newer coordinator may send a code that is not listed. */
+  readonly code: ErrorCode;
   /** From `submitAll`, what became of each job, in order. */
-  declare answers?: (Answer | WarrenerError)[];
+  declare answers?: (Answer<"accepted" | "duplicate"> | WarrenerError)[];
 
   /** @internal */
-  constructor(code: string, message: string) {
+  constructor(code: ErrorCode, message: string) {
     super(message);
     this.code = code;
   }
 }
 
-export function hasCode(error: unknown, ...codes: string[]): error is WarrenerError {
+export function hasCode(error: unknown, ...codes: ErrorCode[]): error is WarrenerError {
   return error instanceof WarrenerError && codes.includes(error.code);
 }
 
@@ -35,8 +32,8 @@ export function guardDropped(holder: object, field: "result" | "previous"): void
   const get = () => {
     throw new WarrenerError(
       "result_dropped",
-      "the result was dropped, as it was over 64 KiB or 62 levels deep, or the store was full; " +
-        "have the job store it elsewhere, and return where",
+      "the result was dropped, as it was not JSON, was over 64 KiB or 62 levels deep, or the " +
+        "store was full; have the job store it elsewhere, and return where",
     );
   };
   Object.defineProperty(holder, field, { get, enumerable: false });

@@ -1,8 +1,20 @@
-export { Client } from "./client.js";
+export { Client, type LaneOrKind, type Wait } from "./client.js";
 export { WarrenerError } from "./errors.js";
+export type { Added } from "./job.js";
 export { Outcome } from "./outcome.js";
-export type { Answer, Duration, Job } from "./protocol.js";
+export type {
+  Answer,
+  Counts,
+  Duration,
+  ErrorCode,
+  FlowState,
+  Job,
+  Limits,
+  Member,
+  Status,
+  WorkState,
+} from "./protocol.js";
 export type { Handler, Run } from "./run.js";
 export type { ConnectOptions } from "./settings.js";
-export { runHandler } from "./testing.js";
+export { type MadeUpRun, runHandler } from "./testing.js";
 export { Worker, type WorkerOptions } from "./worker.js";

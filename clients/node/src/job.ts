@@ -1,7 +1,7 @@
 // A job as its queue delivers it.
 
 import { WarrenerError } from "./errors.js";
-import { decode, encode, extend } from "./json.js";
+import { decode, encode, extend, withoutNulls } from "./json.js";
 import type { Counts, Job } from "./protocol.js";
 
 /** What the coordinator adds to a job. */
@@ -28,7 +28,8 @@ export function readJob(text: string, queue: string): DeliveredJob {
   if (typeof fields?.url !== "string") {
     throw new WarrenerError("bad_request", "a job is a JSON object with a `url`, in UTF-8");
   }
+  if (fields.ticket != null) return { fields, text };
   // A job that its producer published has no ticket, so `start` must name its queue.
-  if (fields.ticket != null || fields.queue != null) return { fields, text };
-  return { fields, text: extend(text, "queue", encode(queue)) };
+  const given = withoutNulls(text, "payload");
+  return { fields, text: fields.queue == null ? extend(given, "queue", encode(queue)) : given };
 }

@@ -7,10 +7,13 @@ const MARK = randomUUID();
 const MARKED = new RegExp(`"${MARK}(-?\\d+)"`, "g");
 const STRING = /"[^"\\]*(?:\\.[^"\\]*)*"/g;
 const STRING_OR_NUMBER = new RegExp(`${STRING.source}|-?\\d[\\d.eE+-]*`, "g");
+const FIELD_OR_BRACKET = new RegExp(`(${STRING.source})(\\s*:\\s*null\\s*,?)?|[[\\]{}]`, "g");
 const MAY_BE_UNSAFE = /(?<![\w."])(?:9\d{15}|\d{17})/;
 
-export function encode(value: unknown): string {
+/** `check` sees each value, and may throw. */
+export function encode(value: unknown, check?: (item: unknown) => void): string {
   const text: string | undefined = JSON.stringify(value, (_, item) => {
+    check?.(item);
     if (typeof item === "number" && !Number.isFinite(item)) {
       throw new TypeError(`${item} cannot be written as JSON`);
     }
@@ -18,6 +21,15 @@ export function encode(value: unknown): string {
   });
   if (text === undefined) throw new TypeError(`a ${typeof value} cannot be written as JSON`);
   return text.replace(MARKED, "$1");
+}
+
+/** Throws for an object such as a `Response` or a `Map`, which JSON would write as `{}`. */
+export function refuseOpaque(item: unknown): void {
+  if (typeof item !== "object" || item === null || Array.isArray(item)) return;
+  const kind = Object.prototype.toString.call(item).slice("[object ".length, -1);
+  if (kind !== "Object" && Object.keys(item).length === 0) {
+    throw new TypeError(`an object of the class ${kind} cannot be written as JSON`);
+  }
 }
 
 export function decode(text: string): unknown {
@@ -35,6 +47,16 @@ export function decode(text: string): unknown {
 /** Adds a field to the text of an object that is not empty, and changes nothing else in it. */
 export function extend(object: string, name: string, json: string): string {
   return `${object.trimEnd().slice(0, -1)},"${name}":${json}}`;
+}
+
+/** Takes an object's own `null` fields, but for `kept`, out of its text, and changes nothing else. */
+export function withoutNulls(object: string, kept?: string): string {
+  let level = 0;
+  const text = object.replace(FIELD_OR_BRACKET, (token, name?: string, isNull?: string) => {
+    if (name === undefined) level += "[{".includes(token) ? 1 : -1;
+    return name && isNull && level === 1 && JSON.parse(name) !== kept ? "" : token;
+  });
+  return text.replace(/,\s*}\s*$/, "}");
 }
 
 export function exceeds(text: string, bytes: number, depth: number): boolean {

@@ -1,6 +1,7 @@
 // What passes between a client and the thread that keeps its connection.
 
 import type { SecureContextOptions } from "node:tls";
+import type { ErrorCode } from "./protocol.js";
 
 export interface BrokerNode {
   protocol: string;
@@ -21,7 +22,7 @@ export interface ThreadSettings {
 
 /** An error's class does not survive the trip between threads. */
 export interface Fault {
-  code: string;
+  code: ErrorCode;
   message: string;
 }
 

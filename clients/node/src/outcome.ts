@@ -3,7 +3,7 @@
 import { inspect } from "node:util";
 import { refuseUnknown } from "./errors.js";
 import type { DeliveredJob } from "./job.js";
-import { encode, exceeds, extend } from "./json.js";
+import { encode, exceeds, extend, refuseOpaque, withoutNulls } from "./json.js";
 import type { Duration } from "./protocol.js";
 
 const RESULT_BYTES = 64 << 10;
@@ -16,18 +16,31 @@ const MOST_CAUSES = 8;
  * Outcomes can be compared with `assert.deepStrictEqual`.
  */
 export class Outcome {
+  /** Written at once, since the handler's object could change before it is reported. */
+  #resultText: string | undefined;
+  #whyDropped: string | undefined;
+
   private constructor(
     private readonly op: "done" | "fail" | "throttled" | "release",
     private readonly fields: Record<string, unknown>,
     private readonly freshFor?: Duration,
   ) {}
 
-  /** A result over 64 KiB of JSON is marked as dropped. `fresh_for` replaces the job's. */
+  /**
+   * A result that is not JSON, or is over 64 KiB, is marked as dropped: the work is done all the
+   * same, and a failure would repeat it. `fresh_for` replaces the job's.
+   */
   static done(result?: unknown, { fresh_for, ...unknown }: { fresh_for?: Duration } = {}): Outcome {
     refuseUnknown(unknown);
-    const isDropped = result != null && exceeds(encode(result), RESULT_BYTES, RESULT_DEPTH);
-    const fields = isDropped ? { result_dropped: true } : { result: result ?? undefined };
-    return new Outcome("done", fields, fresh_for);
+    try {
+      const outcome = new Outcome("done", { result: result ?? undefined }, fresh_for);
+      if (result != null) outcome.#resultText = encodeResult(result);
+      return outcome;
+    } catch (error) {
+      const outcome = new Outcome("done", { result_dropped: true }, fresh_for);
+      outcome.#whyDropped = describe(error);
+      return outcome;
+    }
   }
 
   /** Spends an attempt, as throwing does. A permanent failure is not retried. */
@@ -52,19 +65,26 @@ export class Outcome {
   }
 
   /** @internal */
-  get isDropped(): boolean {
-    return this.fields.result_dropped === true;
+  get whyDropped(): string | undefined {
+    return this.#whyDropped;
   }
 
   /** @internal */
   report(job: DeliveredJob, token: number): string {
-    const call = encode({ op: this.op, token, ...this.fields });
+    let call = encode({ op: this.op, token, ...this.fields, result: undefined });
+    if (this.#resultText) call = extend(call, "result", this.#resultText);
     if (this.freshFor === undefined) return extend(call, "job", job.text);
     // Only what `done` reads of a job, since writing the rest again could change it.
     const { url, worker, processor, exact, ticket } = job.fields;
     const named = { url, worker, processor, exact, ticket, fresh_for: this.freshFor };
-    return extend(call, "job", encode(named));
+    return extend(call, "job", withoutNulls(encode(named)));
   }
+}
+
+function encodeResult(result: unknown): string {
+  const text = encode(result, refuseOpaque);
+  if (!exceeds(text, RESULT_BYTES, RESULT_DEPTH)) return text;
+  throw new RangeError("a result holds at most 64 KiB and 62 levels");
 }
 
 /** An error's text, followed by those of its causes: "fetch failed" alone says little. */

@@ -85,41 +85,94 @@ export interface Member {
   error?: string;
 }
 
+export type WorkState = "absent" | "requested" | "queued" | "held" | "running" | "done" | "dead";
+export type FlowState = "running" | "finished" | "cancelled";
+
+/** Each method gives only some of these, and its type says which. */
+export type Status =
+  "ok" | "accepted" | "duplicate" | "granted" | "timeout" | "stale" | "done" | "dead" | "absent";
+
 /** What the coordinator says. Each method names the fields that it gives. Times are RFC 3339. */
-export interface Answer {
-  status: string;
+export interface Answer<Of extends Status = Status> {
+  status: Of;
   /** The work's SHA-256, in hex. */
   key?: string;
   /** Where the work or the flow stands. */
-  state?: string;
+  state?: WorkState | FlowState;
   /** Throws when it is read, if `result_dropped` is true. */
   result?: unknown;
   result_dropped?: boolean;
   /** The work's last error. */
   error?: string;
+  /** The work's last five errors. */
+  setbacks?: { at: string; error: string }[];
+  /** The work's last 20 runs, unless it succeeded at once. */
+  attempts?: { at: string; took?: Duration; caller?: string; error?: string }[];
   token?: number;
   attempt?: number;
   crashes?: number;
+  /** The reply queue of the caller that has the work's claim. */
+  holder?: string;
+  waiters?: number;
+  queue?: string;
   lane?: string;
   /** Why the work waits in the coordinator. */
   reason?: string;
   since?: string;
   until?: string;
   fresh_until?: string;
+  /** A schedule's next tick. */
+  next?: string;
+  /** How many jobs were cancelled. */
+  count?: number;
   counts?: Counts;
-  states?: Record<string, number>;
+  /** Whether a group takes more members. */
+  open?: boolean;
+  /** How many members a group has left out. */
+  over_budget?: number;
+  states?: Record<Exclude<WorkState, "absent">, number>;
   items?: Member[];
   cursor?: string;
-  [field: string]: unknown;
+  version?: string;
+  epoch?: number;
+}
+
+/** Any answer, with the statuses and fields that only this package sees. */
+export interface WireAnswer extends Omit<Answer, "status"> {
+  status: Status | "waiting" | "error" | "run" | "skip" | "held";
+  call_id?: string;
+  index?: number;
+  code?: ErrorCode;
+  message?: string;
+  acceptance?: number;
 }
 
 /** The answer that gives a claim. */
-export interface Grant extends Answer {
+export interface Grant extends WireAnswer {
   key: string;
   token: number;
 }
 
-export function isGrant(answer: Answer): answer is Grant {
+export type ErrorCode =
+  // From the coordinator.
+  | "bad_request"
+  | "too_large"
+  | "not_holder"
+  | "needs_reply_queue"
+  | "queue_not_allowed"
+  | "not_found"
+  | "over_budget"
+  | "full"
+  // From this package.
+  | "busy"
+  | "no_coordinator"
+  | "unreachable"
+  | "denied"
+  | "closed"
+  | "result_dropped"
+  | "unknown";
+
+export function isGrant(answer: WireAnswer): answer is Grant {
   return answer.status === "run" || answer.status === "granted";
 }
 

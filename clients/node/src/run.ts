@@ -60,9 +60,9 @@ export async function callHandler(handler: Handler, context: RunContext): Promis
     payload: job.payload,
     previous: job.previous,
     previous_dropped: job.previous_dropped === true,
-    flow: job.flow,
-    traceparent: job.traceparent,
-    tracestate: job.tracestate,
+    flow: job.flow ?? undefined,
+    traceparent: job.traceparent ?? undefined,
+    tracestate: job.tracestate ?? undefined,
     key: grant.key,
     token: grant.token,
     // A job that its producer published has no ticket, and gets a number in its place.

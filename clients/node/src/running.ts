@@ -14,7 +14,9 @@ import { after } from "./timing.js";
 // dies, the coordinator publishes the job again, which takes a second longer than a redelivery.
 const EARLY_ACK_SECONDS = 30;
 /** How long a revoked handler is waited for. The coordinator delays the next run by 5 s. */
-export const REVOKED_SECONDS = 3.75;
+const REVOKED_SECONDS = 3.75;
+/** The same after a halt, which by default begins 5 s before Kubernetes kills the process. */
+const HALTED_SECONDS = 2;
 
 export class Running {
   isRevoked = false;
@@ -30,7 +32,7 @@ export class Running {
     this.#client = client;
     this.#job = job;
     this.#grant = grant;
-    this.#timers.push(after(EARLY_ACK_SECONDS, () => delivery.settle("ack")));
+    this.#timers.push(after(EARLY_ACK_SECONDS, () => delivery.settle("ack"))?.unref());
     client.caller.calls.claims.watch(grant.token, (reason) => this.revoke(reason));
   }
 
@@ -40,7 +42,9 @@ export class Running {
     this.#revocation.abort(new DOMException(`the run is revoked: ${reason}`, "AbortError"));
     // After a lost connection the handler may go on, since its `done` can still count.
     if (this.#abandon && reason !== "disconnected") {
-      this.#timers.push(after(REVOKED_SECONDS, this.#abandon));
+      this.#timers.push(
+        after(reason === "halted" ? HALTED_SECONDS : REVOKED_SECONDS, this.#abandon),
+      );
     }
   }
 
@@ -70,7 +74,8 @@ export class Running {
   /** Keeps trying through reconnects and elections, until the client is closed. */
   async report(outcome: Outcome): Promise<void> {
     for (const timer of this.#timers) clearTimeout(timer);
-    if (outcome.isDropped) this.#warn("has a result that is too large to keep; store it elsewhere");
+    const { whyDropped } = outcome;
+    if (whyDropped) this.#warn(`is done, but its result is dropped: ${whyDropped}`);
     const { caller } = this.#client;
     const { token } = this.#grant;
     const send = async (ending: Outcome) => caller.send(ending.report(this.#job, token)).answer;

@@ -26,6 +26,7 @@ export interface ConnectOptions {
   log?: (message: string) => void;
 }
 
+/** @internal */
 export interface Settings {
   thread: ThreadSettings;
   timeout: number;
@@ -34,6 +35,7 @@ export interface Settings {
 
 const variable = (name: string) => process.env[`WARRENER_${name}`] || undefined;
 
+/** @internal */
 export function readSettings(url: string | undefined, options: ConnectOptions): Settings {
   const {
     namespace = variable("NAMESPACE") ?? "warrener",

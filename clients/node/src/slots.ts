@@ -8,7 +8,7 @@ import { type DeliveredJob, readJob } from "./job.js";
 import { extend } from "./json.js";
 import { redact } from "./log.js";
 import { Outcome } from "./outcome.js";
-import { type Answer, type Grant, isGrant } from "./protocol.js";
+import { type ErrorCode, type Grant, isGrant, type WireAnswer } from "./protocol.js";
 import type { Handler } from "./run.js";
 import { Running } from "./running.js";
 import { Condition } from "./timing.js";
@@ -49,12 +49,14 @@ export class Slots {
     this.changes.notify();
   }
 
-  revokeAll(): void {
+  /** Ends once each handler has ended, or is no longer waited for. */
+  async halt(): Promise<void> {
     for (const running of this.#running) running.revoke("halted");
+    await this.changes.until(() => this.#running.size === 0);
   }
 
   /** A call that waits for a coordinator for as long as the slots are open. */
-  async ask(json: string, options?: CallOptions): Promise<Answer> {
+  async ask(json: string, options?: CallOptions): Promise<WireAnswer> {
     const call = this.#client.caller.send(json, options);
     this.#asking.add(call);
     return call.answer.finally(() => this.#asking.delete(call));
@@ -76,7 +78,7 @@ export class Slots {
   }
 
   #giveUp(delivery: Delivery, error: unknown, namesAnotherQueue: boolean): void {
-    const faults = ["bad_request", "too_large"];
+    const faults: ErrorCode[] = ["bad_request", "too_large"];
     if (namesAnotherQueue) faults.push("queue_not_allowed");
     if (hasCode(error, ...faults)) {
       this.#client.caller.log(`a delivery is rejected: ${redact(error.message, "")}`);
@@ -106,6 +108,7 @@ export class Slots {
     this.#running.add(running);
     const outcome = mayRun ? await running.run(this.#handler) : Outcome.released();
     this.#running.delete(running);
+    if (!this.isOpen) this.changes.notify();
     await running.report(outcome);
   }
 

@@ -7,11 +7,10 @@ import { type Source, takeJobs } from "./intake.js";
 import { encode } from "./json.js";
 import { type Duration, seconds } from "./protocol.js";
 import type { Handler } from "./run.js";
-import { REVOKED_SECONDS } from "./running.js";
 import { Slots } from "./slots.js";
 
 const MOST_CONCURRENCY = 10_000;
-const LAST_REPORT_SECONDS = 2;
+const LAST_REPORT_SECONDS = 1;
 const HELLO_MS = 10_000;
 const SIGNALS = ["SIGINT", "SIGTERM"];
 
@@ -70,8 +69,8 @@ export class Worker {
     takeJobs(this.#client.caller, slots, this.#source).catch((error) => slots.close(error));
     await slots.changes.until(() => !slots.isOpen);
     await slots.changes.until(() => slots.busy === 0 || this.#isHalted, this.#closeFor);
-    slots.revokeAll();
-    if (!(await slots.changes.until(() => !slots.busy, REVOKED_SECONDS + LAST_REPORT_SECONDS))) {
+    await slots.halt();
+    if (!(await slots.changes.until(() => !slots.busy, LAST_REPORT_SECONDS))) {
       this.#client.caller.log(`stopping with ${slots.busy} jobs unreported, which may run again`);
     }
     clearInterval(greeter);

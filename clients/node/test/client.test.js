@@ -1,19 +1,9 @@
-// The client, on a real broker. Its worker is in the conformance suite too.
+// The client, on a real broker.
 
 import assert from "node:assert/strict";
-import { after, test } from "node:test";
+import { test } from "node:test";
 import { Client } from "../dist/index.js";
-import { eventually, namespace, relay, startBroker } from "./support.js";
-
-const broker = await startBroker();
-after(() => broker.stop());
-
-async function serving(t) {
-  const warren = namespace(t, broker);
-  return { ...warren, coordinator: warren.serve(), client: await warren.connect() };
-}
-
-const numbered = (count) => Array.from({ length: count }, (_, at) => ({ url: `job:${at}` }));
+import { broker, eventually, namespace, numbered, relay, serving } from "./support.js";
 
 test("a job runs once, and its 64-bit payload and result are kept", async (t) => {
   const { client, work } = await serving(t);
@@ -58,7 +48,7 @@ test("a request passes to the next in line when its holder closes", async (t) =>
 
 test("calls outlast a cut connection and a killed leader", async (t) => {
   const { connect, coordinator, serve } = await serving(t);
-  const way = await relay(t, broker);
+  const way = await relay(t);
   const client = await connect(way.url);
   await client.ping();
   coordinator.kill("SIGKILL");
@@ -70,7 +60,7 @@ test("calls outlast a cut connection and a killed leader", async (t) => {
 });
 
 test("each kind of outage is named", async (t) => {
-  const client = await namespace(t, broker).connect(broker.url, { timeout: 1 });
+  const client = await namespace(t).connect(broker.url, { timeout: 1 });
   await assert.rejects(client.ping(), { code: "no_coordinator" });
   await assert.rejects(Client.connect(broker.url.replace(":guest", ":wrong")), { code: "denied" });
 });

@@ -4,7 +4,7 @@ import assert from "node:assert/strict";
 import { test } from "node:test";
 import { Calls } from "../dist/calls.js";
 import { Client, Outcome, runHandler } from "../dist/index.js";
-import { decode, encode } from "../dist/json.js";
+import { decode, encode, withoutNulls } from "../dist/json.js";
 import { redact } from "../dist/log.js";
 
 test("integers past 2^53 come back as they were, and nothing else is a bigint", () => {
@@ -15,6 +15,11 @@ test("integers past 2^53 come back as they were, and nothing else is a bigint", 
     0.12345678901234568,
   ]);
   assert.throws(() => encode(Number.NaN), TypeError);
+});
+
+test("only an object's own null fields are taken out", () => {
+  const rest = '"a":{"queue":null},"b":"\\"queue\\":null{","kept":null';
+  assert.equal(withoutNulls(`{"first":null,${rest},"last" : null }`, "kept"), `{${rest}}`);
 });
 
 test("calls share a message, unless one must go alone or the message is full", () => {

@@ -6,13 +6,15 @@ import { once } from "node:events";
 import { connect, createServer } from "node:net";
 import { dirname, join } from "node:path";
 import { createInterface } from "node:readline";
+import { after } from "node:test";
 import { setTimeout as sleep } from "node:timers/promises";
+import amqp from "amqplib";
 import { Client, Worker } from "../dist/index.js";
 
 const program = process.env.WARRENER_BIN;
 
 /** It stops when this process ends. */
-export async function startBroker() {
+async function startBroker() {
   const stdio = ["pipe", "pipe", "inherit"];
   const launcher = spawn(join(dirname(program), "examples/launcher"), { stdio });
   launcher.stdin.write('{"add":{"config":"","erlang_flags":"+S 1","clustered":false}}\n');
@@ -21,6 +23,10 @@ export async function startBroker() {
   if (error) throw new Error(error);
   return { ...ok, stop: () => launcher.stdin.end() };
 }
+
+const starting = startBroker();
+after(async () => (await starting).stop());
+export const broker = await starting;
 
 export async function eventually(check) {
   const deadline = Date.now() + 60_000;
@@ -31,11 +37,12 @@ export async function eventually(check) {
 }
 
 /** Whatever it starts is ended with the test `t`. */
-export function namespace(t, broker) {
+export function namespace(t) {
   const name = `test-${randomUUID()}`;
   return {
-    serve() {
-      const flags = ["serve", "--amqp-url", broker.url, "--namespace", name];
+    name,
+    serve(...more) {
+      const flags = ["serve", "--amqp-url", broker.url, "--namespace", name, ...more];
       const coordinator = spawn(program, flags, { stdio: "ignore" });
       t.after(() => coordinator.kill("SIGKILL"));
       return coordinator;
@@ -48,13 +55,29 @@ export function namespace(t, broker) {
     work(client, handler, options = {}) {
       const worker = new Worker(client, "default", { signals: false, ...options });
       t.after(() => worker.halt());
-      worker.run(handler).catch(() => {});
+      const ended = worker.run(handler);
+      ended.catch(() => {});
+      return { worker, ended };
     },
   };
 }
 
+export async function serving(t, ...flags) {
+  const warren = namespace(t);
+  return { ...warren, coordinator: warren.serve(...flags), client: await warren.connect() };
+}
+
+export const numbered = (count) => Array.from({ length: count }, (_, at) => ({ url: `job:${at}` }));
+
+/** Gives a channel of a connection that is closed with the test `t`. */
+export async function openChannel(t) {
+  const connection = await amqp.connect(broker.url);
+  t.after(() => connection.close());
+  return connection.createConfirmChannel();
+}
+
 /** A way to the broker whose connections can be cut. */
-export async function relay(t, broker) {
+export async function relay(t) {
   const sockets = new Set();
   const server = createServer((near) => {
     const far = connect(broker.port, "127.0.0.1");
@@ -65,6 +88,10 @@ export async function relay(t, broker) {
   const cut = () => {
     for (const socket of sockets) socket.destroy();
   };
+  const shut = () => {
+    server.close().unref();
+    cut();
+  };
   t.after(() => server.close().unref());
-  return { url: `amqp://127.0.0.1:${server.address().port}`, cut };
+  return { url: `amqp://127.0.0.1:${server.address().port}`, cut, shut };
 }

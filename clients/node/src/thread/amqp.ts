@@ -26,7 +26,7 @@ export function textOf({ content }: Message): string {
 export function explain(error: unknown): Fault {
   const { code, message } = error as { code?: string | number; message?: string };
   const cause = message || String(code ?? error);
-  const denied = (text: string) => ({ code: "denied", message: text });
+  const denied = (text: string): Fault => ({ code: "denied", message: text });
   if (code === 404) return { code: "not_found", message: cause };
   if (code === "ABORT_ERR") return { code: "unreachable", message: "the broker does not answer" };
   if (cause.includes("ACCESS_REFUSED")) {

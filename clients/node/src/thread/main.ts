@@ -20,7 +20,7 @@ port.on("message", async (command: Command) => {
   } else if (session) {
     session.obey(command);
   } else if (command.type === "consume") {
-    const fault = { code: "unreachable", message: "there is no connection" };
+    const fault: Fault = { code: "unreachable", message: "there is no connection" };
     emit({ type: "consumer_ended", consumer: command.consumer, fault });
   }
 });
@@ -43,17 +43,21 @@ async function connect(): Promise<Session | Fault> {
     : { code: "unreachable", message: `cannot reach RabbitMQ at ${where}; is it running there?` };
 }
 
-for (let pause = 50; ; pause = Math.min(2 * pause, LONGEST_PAUSE_MS)) {
-  const opened = await connect();
-  if (opened instanceof Session) {
-    session = opened;
-    const fault = await opened.run();
-    session = undefined;
-    emit({ type: "lost", fault });
-    await opened.close();
-    pause = 50;
-  } else {
-    emit({ type: "stalled", fault: opened });
+async function stayConnected(): Promise<never> {
+  for (let pause = 50; ; pause = Math.min(2 * pause, LONGEST_PAUSE_MS)) {
+    const opened = await connect();
+    if (opened instanceof Session) {
+      session = opened;
+      const fault = await opened.run();
+      session = undefined;
+      emit({ type: "lost", fault });
+      await opened.close();
+      pause = 50;
+    } else {
+      emit({ type: "stalled", fault: opened });
+    }
+    await sleep(pause * (0.5 + Math.random() / 2));
   }
-  await sleep(pause * (0.5 + Math.random() / 2));
 }
+
+stayConnected();

@@ -15,14 +15,14 @@ import { explain, ifOpen, openChannel, textOf } from "./amqp.js";
 import { Consumer } from "./consumer.js";
 
 const OPEN_MS = 15_000;
-const CLOSE_MS = 2_000;
+const CLOSE_MS = 1_000;
 const REOPEN_MS = 500;
 const REPLY_QUEUE = {
   exclusive: true,
   durable: false,
   arguments: { "x-queue-type": "classic", "x-max-length-bytes": 256 << 20 },
 };
-const BLOCKED = {
+const BLOCKED: Fault = {
   code: "unreachable",
   message: "RabbitMQ blocks publishers; clear its memory or disk alarm",
 };

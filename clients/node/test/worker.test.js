@@ -1,0 +1,115 @@
+// The worker, on a real broker. It is in the conformance suite too.
+
+import assert from "node:assert/strict";
+import { once } from "node:events";
+import { test } from "node:test";
+import { setImmediate as nextTurn } from "node:timers/promises";
+import { Outcome } from "../dist/index.js";
+import { eventually, openChannel, relay, serving } from "./support.js";
+
+test("a result that is not JSON is dropped with a warning, and its job runs once", async (t) => {
+  const circular = {};
+  circular.self = circular;
+  const dropped = {
+    nan: Number.NaN,
+    infinite: { ratio: 1 / 0 },
+    circular,
+    response: new Response("body"),
+    map: { seen: new Map([[1, 2]]) },
+    function: () => {},
+    throwing: { toJSON: () => assert.fail("no") },
+    large: "x".repeat(100_000),
+    deep: JSON.parse("[".repeat(63) + "]".repeat(63)),
+  };
+  const kept = { date: new Date(0), bigint: 2n ** 64n, empty: {}, surrogate: "\ud800" };
+  const { connect, work } = await serving(t);
+  const [warnings, runs] = [[], []];
+  const client = await connect(undefined, { log: (warning) => warnings.push(warning) });
+  work(client, ({ url, processor }) => {
+    runs.push(url);
+    const result = dropped[url] ?? kept[url];
+    return processor === "outcome" ? Outcome.done(result, { fresh_for: "1h" }) : result;
+  });
+  const finish = async (job) => {
+    await client.submit({ ...job, attempts: 1 });
+    return client.result(job);
+  };
+  for (const processor of ["plain", "outcome"]) {
+    for (const url of Object.keys(dropped)) {
+      const { status, result_dropped } = await finish({ url, processor });
+      assert.deepEqual([url, status, result_dropped], [url, "done", true]);
+    }
+  }
+  assert.deepEqual(runs, [...Object.keys(dropped), ...Object.keys(dropped)]);
+  assert.equal(warnings.filter((text) => text.includes("result is dropped")).length, runs.length);
+  for (const [url, result] of Object.entries({ ...kept, date: "1970-01-01T00:00:00.000Z" })) {
+    assert.deepEqual((await finish({ url })).result, result);
+  }
+});
+
+for (const queue of [undefined, "own"]) {
+  test(`a published job's null fields are as if left out, in ${queue ?? "its kind's"} queue`, async (t) => {
+    const { client, name, work } = await serving(t, "--allow-queue", "own-*");
+    const channel = await openChannel(t);
+    const own = queue && (await channel.assertQueue(`own-${name}`, { durable: true })).queue;
+    const runs = [];
+    const handler = ({ url, attempt, processor, payload, flow, traceparent }) => {
+      if (url !== "nulls") return;
+      runs.push([attempt, processor, payload, flow, traceparent]);
+      if (attempt === 1) throw new Error("once more");
+      return Outcome.done(1, { fresh_for: "1h" });
+    };
+    work(client, handler, { queue: own });
+    await client.submit({ url: "makes the queue", queue: own });
+    await client.result({ url: "makes the queue" });
+
+    const fields =
+      `queue worker processor exact payload fresh_for lane delay at attempts max_backoff
+      run_for retry_for priority cost replace max_delay run_again traceparent tracestate raw ticket
+      previous previous_dropped flow`.split(/\s+/);
+    const job = { url: "nulls", backoff: 0, ...Object.fromEntries(fields.map((it) => [it, null])) };
+    channel.sendToQueue(own ?? `${name}.work.default`, Buffer.from(JSON.stringify(job)));
+    await eventually(async () => (await client.inspect({ url: "nulls" })).state === "done");
+    const blank = ["", null, undefined, undefined];
+    assert.deepEqual(runs, [
+      [1, ...blank],
+      [2, ...blank],
+    ]);
+  });
+}
+
+const HANDLERS = {
+  "ends on its signal": (run) => once(run.signal, "abort"),
+  "never ends": () => new Promise(() => {}),
+};
+for (const [how, handler] of Object.entries(HANDLERS)) {
+  test(`with no broker and a handler that ${how}, SIGTERM stops all within 28 s`, async (t) => {
+    const { connect, work } = await serving(t);
+    const way = await relay(t);
+    const client = await connect(way.url);
+    let signal;
+    const noteSignal = (run) => {
+      signal = run.signal;
+      return handler(run);
+    };
+    const { ended } = work(client, noteSignal, { signals: true });
+    await client.submit({ url: "a" });
+    await eventually(() => signal);
+    way.shut();
+    await eventually(() => signal.aborted);
+
+    // The seconds are counted on a made-up clock, so the machine's speed does not matter.
+    t.mock.timers.enable({ apis: ["setTimeout"] });
+    let closing;
+    ended.then(() => {
+      closing = client.close();
+    });
+    process.emit("SIGTERM");
+    for (let seconds = 0; seconds <= 28; seconds += 0.25) {
+      await nextTurn();
+      t.mock.timers.tick(250);
+    }
+    assert.ok(closing, "the worker is still stopping");
+    await closing;
+  });
+}
