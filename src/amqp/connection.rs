@@ -1,7 +1,8 @@
 //! Connections: opened on a runtime of their own, closed when dropped, never recovered in place.
 
 use std::{
-    sync::{Arc, LazyLock},
+    collections::HashSet,
+    sync::{Arc, LazyLock, Mutex},
     time::Duration,
 };
 
@@ -36,6 +37,8 @@ pub(crate) fn runtime() -> Result<&'static Handle> {
 pub(crate) struct Connection {
     inner: Arc<lapin::Connection>,
     control: Arc<ReadControl>,
+    /// Queues that exist with other arguments. The broker logs an error for each declare of one.
+    pub(super) differing: Mutex<HashSet<String>>,
 }
 
 impl Broker {
@@ -85,7 +88,9 @@ async fn dial(
         Ok(AsyncTcpStream::Plain(Socket::new(transport, limits, socket_control.clone())))
     };
     match timeout(DIAL_FOR, lapin::Connection::connector(node, parts, open, properties)).await {
-        Ok(inner) => Ok(Connection { inner: Arc::new(inner?), control }),
+        Ok(inner) => {
+            Ok(Connection { inner: Arc::new(inner?), control, differing: Mutex::default() })
+        }
         Err(_) => {
             control.cut();
             Err(Error::Lost(format!("no answer within {DIAL_FOR:?}")))

@@ -93,8 +93,16 @@ impl Foreign {
     }
 
     pub fn set_header(&mut self, name: &'static str, text: &str) {
+        self.put_header(name, AMQPValue::LongString(text.into()));
+    }
+
+    pub fn set_number(&mut self, name: &'static str, number: i64) {
+        self.put_header(name, AMQPValue::LongLongInt(number));
+    }
+
+    fn put_header(&mut self, name: &'static str, value: AMQPValue) {
         let mut headers = self.properties.headers().clone().unwrap_or_default();
-        headers.insert(name.into(), AMQPValue::LongString(text.into()));
+        headers.insert(name.into(), value);
         self.properties = std::mem::take(&mut self.properties).with_headers(headers);
     }
 

@@ -20,6 +20,7 @@ pub(crate) struct Message {
     pub kind: Option<&'static str>,
     pub headers: Vec<(String, String)>,
     pub persistent: bool,
+    pub priority: Option<u8>,
     /// The broker returns it if no queue takes it. A confirmed publish always asks for that.
     pub mandatory: bool,
     pub expiration: Option<Duration>,
@@ -85,6 +86,9 @@ impl Message {
         }
         if let Some(expiration) = self.expiration {
             properties = properties.with_expiration(short(&expiration.as_millis().to_string())?);
+        }
+        if let Some(priority) = self.priority {
+            properties = properties.with_priority(priority);
         }
         if self.persistent {
             properties = properties.with_delivery_mode(2);

@@ -1,5 +1,7 @@
 //! A namespace's exchanges and queues. `rabbitmq-definitions.json` says the same.
 
+use std::sync::PoisonError;
+
 use amq_protocol::types::{AMQPValue, FieldTable};
 use lapin::{ExchangeKind, options::*};
 
@@ -8,6 +10,10 @@ use crate::protocol::Namespace;
 
 /// RabbitMQ 4 drops a message after 20 redeliveries, and "unlimited" drops it at once on 3.10.
 const DELIVERY_LIMIT: i64 = 1_000_000_000;
+/// RabbitMQ 4.3 leaves a consumer on a lost node its messages, and its place as the single active
+/// one, for a minute by default. Earlier releases do not wait, and ignore this argument.
+pub(crate) const DISCONNECTED_TIMEOUT: &str = "x-consumer-disconnected-timeout";
+pub(crate) const DISCONNECTED_MILLIS: i64 = 1_000;
 const INBOX_BYTES: i64 = 1 << 30;
 const REJECTED_MESSAGES: i64 = 10_000;
 const REJECTED_BYTES: i64 = 256 << 20;
@@ -84,6 +90,7 @@ impl Queue {
         let arguments = vec![
             ("x-queue-type", Text("quorum".into())),
             ("x-delivery-limit", Number(DELIVERY_LIMIT)),
+            (DISCONNECTED_TIMEOUT, Number(DISCONNECTED_MILLIS)),
         ];
         Queue { name, arguments }
     }
@@ -173,10 +180,18 @@ pub(crate) async fn delete(channel: &Channel, namespace: &Namespace) -> Result<(
     Ok(())
 }
 
-/// Declares a queue, unless it exists with other arguments: those are the operator's choice.
+/// Declares a queue, unless it exists with other arguments, from the operator or an earlier release.
 pub(crate) async fn ensure(connection: &Connection, queue: &Queue) -> Result<()> {
+    let differing = || connection.differing.lock().unwrap_or_else(PoisonError::into_inner);
+    let is_known = differing().contains(&queue.name);
+    if is_known && connection.channel().await?.measure(&queue.name).await.is_ok() {
+        return Ok(());
+    }
     match connection.channel().await?.declare(queue).await {
-        Err(Error::Differs(_)) => Ok(()),
+        Err(Error::Differs(_)) => {
+            differing().insert(queue.name.clone());
+            Ok(())
+        }
         declared => declared,
     }
 }

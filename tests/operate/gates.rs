@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use lapin::{
     BasicProperties, ExchangeKind,
+    options::QueueDeclareOptions,
     types::{AMQPValue, DecimalValue, FieldTable},
 };
 use serde_json::{Value, json};
@@ -139,7 +140,7 @@ fn a_message_passes_once_and_as_it_was_sent() {
     let nested = headers(&[("bytes", AMQPValue::ByteArray(vec![0xff, 0].into()))]);
     let properties = headers(&[
         ("x-deduplication-header", AMQPValue::ShortShortUInt(7)),
-        ("x-delay", AMQPValue::DecimalValue(DecimalValue { scale: 1, value: 505 })),
+        ("x-cache-ttl", AMQPValue::DecimalValue(DecimalValue { scale: 1, value: 9_000_005 })),
         ("null", AMQPValue::Void),
         ("array", AMQPValue::FieldArray(vec![AMQPValue::Void, AMQPValue::Float(0.5)].into())),
         ("table", AMQPValue::FieldTable(nested.headers().clone().unwrap())),
@@ -204,6 +205,65 @@ fn messages_wait_in_order_while_the_store_is_full() {
     site.warren.says("resume slow");
     assert_eq!(site.take_numbers(1_000), Vec::from_iter(0..1_000));
     site.assert_no_more();
+}
+
+/// A consumer timeout on RabbitMQ 4.3 cancels the consumer, leaves its channel open, and makes its
+/// messages ready again. Any release does the first two for a deleted queue.
+#[test]
+fn messages_that_the_broker_takes_back_while_the_store_is_full_pass_once() {
+    let site = Site::new("--max-stored 50KB");
+    let (queue, slow) = (site.warren.name("gate.g"), ("x-warrener-lane", text("slow")));
+    let publish =
+        |numbers| site.publish_numbers(numbers, &[slow.clone(), ("x-cache-ttl", text("0"))]);
+    site.warren.says("pause slow");
+    publish(0..1_000);
+    site.await_error("--max-stored");
+    let stored = site.gate()["held"].as_u64().unwrap() as usize;
+    site.user.delete(&queue);
+    eventually("the gate consumes its new queue", || {
+        let (channel, passive) =
+            (site.user.spare_channel(), QueueDeclareOptions::default().passive());
+        let found =
+            block_on(channel.queue_declare(queue.as_str().into(), passive, FieldTable::default()));
+        found.is_ok_and(|queue| queue.consumer_count() == 1)
+    });
+    publish(stored..1_000);
+    site.warren.says("resume slow");
+    assert_eq!(site.take_numbers(1_000), Vec::from_iter(0..1_000));
+    site.assert_no_more();
+}
+
+#[test]
+fn a_chain_of_gates_serves_a_delay_once() {
+    let site = Site::without_gate("");
+    let between = format!("{}2", site.out);
+    site.declare_target();
+    site.declare_exchange(&between, "nothing");
+    site.warren.says(&format!("gate add g --to {between}"));
+    site.warren.says(&format!("gate add h --to {}", site.out));
+    site.bind_to_gate(&between, "h");
+    site.warren.says("pause --worker gate.h");
+    site.publish_numbers(0..1, &[("x-delay", text("49.5"))]);
+    let at_second = json!({"worker": "gate.h", "url": "0"});
+    site.user.await_state(&at_second, "held");
+    let exported = site.warren.run(&["export"]).success().json();
+    let job = exported.iter().map(|it| &it["work"]["job"]).find(|it| it["worker"] == "gate.h");
+    assert_eq!(job.unwrap()["delay"], Value::Null);
+
+    site.warren.says("resume --worker gate.h");
+    let headers = site.user.take().properties.headers().clone().unwrap();
+    assert_eq!(headers.inner().get("x-delay"), Some(&AMQPValue::LongLongInt(-50)));
+}
+
+#[test]
+fn cc_is_routed_at_the_target_and_bcc_is_not() {
+    let site = Site::new("");
+    let refused = site.refused();
+    for name in ["BCC", "CC"] {
+        let copies = AMQPValue::FieldArray(vec![text("good")].into());
+        site.publish("nowhere", name.as_bytes(), headers(&[(name, copies)]));
+    }
+    assert_eq!((site.user.take().body, refused.take().body), (b"CC".into(), b"BCC".into()));
 }
 
 #[test]

@@ -2,11 +2,16 @@
 
 use std::{fs, thread, time::Duration};
 
+use lapin::types::AMQPValue;
 use serde_json::json;
 
 use crate::{
     LONG_CLAIMS,
-    support::{Caller, Node, Proxy, Scratch, Warren, block_on, eventually, job, with},
+    support::{
+        Caller, Delivery, Node, Proxy, Scratch, Warren, block_on, eventually, job, shared_node,
+        with,
+    },
+    table, text,
 };
 
 /// Longer than a coordinator waits before it takes an unreachable caller for dead.
@@ -207,4 +212,38 @@ fn a_coordinator_serves_without_a_fast_inbox_if_the_broker_allows_no_more_queues
     first.kill();
     warren.spawn(&["serve"]).await_log("no fast inbox");
     assert!(caller.ping()["fast_inbox"].is_null());
+}
+
+#[test]
+fn a_marker_has_the_lowest_priority_so_that_it_overtakes_no_call() {
+    let warren = Warren::new();
+    let (observer, inbox) = (warren.caller(), warren.name("rpc"));
+    // With no single active consumer, a consumer of higher priority gets all that comes.
+    observer.declare(&inbox, table([("x-queue-type", text("quorum"))]));
+    warren.serve(LONG_CLAIMS);
+    let holder = warren.caller();
+    holder.ask("request", &job("a"), "granted");
+    observer.consume(&inbox, 100, table([("x-priority", AMQPValue::LongInt(9))]));
+    drop(holder);
+    let is_marker = |it: &Delivery| String::from_utf8_lossy(&it.body).contains("marker");
+    let marker = std::iter::repeat_with(|| observer.take()).find(is_marker).unwrap();
+    assert_eq!(*marker.properties.priority(), Some(0));
+}
+
+#[test]
+fn a_queue_with_other_arguments_is_not_declared_again_and_again() {
+    let warren = Warren::new();
+    let (caller, inbox) = (warren.caller(), warren.name("rpc"));
+    caller.declare(&inbox, table([("x-queue-type", text("quorum"))]));
+    warren.serve(&[]);
+    for _ in 0..3 {
+        let (events, options) = (warren.name("events"), Default::default());
+        block_on(caller.channel.exchange_delete(events.as_str().into(), options)).unwrap();
+        eventually("the topology is declared again", || {
+            warren.caller().try_publish(&events, "", b"", Default::default()).is_ok()
+        });
+    }
+    // One for each of the two connections that declare it.
+    let refusals = shared_node().log().matches(&format!("for queue '{inbox}'")).count();
+    assert!((1..=2).contains(&refusals), "{refusals}");
 }

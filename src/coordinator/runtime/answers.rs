@@ -115,7 +115,10 @@ impl Sender {
                     self.events.push(Message::to_exchange(exchange, event.topic(), body)).await;
                 }
                 Outgoing::Control(queue, note) => {
-                    let message = Message::to_queue(queue, json(&note));
+                    // A marker must follow every earlier call. RabbitMQ 4.3 delivers a message
+                    // with no priority before those with 0, which some clients set by default.
+                    let priority = matches!(note, Control::Marker { .. }).then_some(0);
+                    let message = Message { priority, ..Message::to_queue(queue, json(&note)) };
                     self.replies.push(Message { kind: Some(CONTROL), ..message }).await;
                 }
                 Outgoing::Ack(channel, tag) => {

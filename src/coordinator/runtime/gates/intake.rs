@@ -3,9 +3,12 @@
 //!
 //! Each gate has its own connection, because one that takes no messages stops reading its socket.
 
-use std::sync::{Arc, atomic::Ordering::SeqCst};
+use std::{
+    sync::{Arc, atomic::Ordering::SeqCst},
+    time::Duration,
+};
 
-use tokio::sync::mpsc::Receiver;
+use tokio::{sync::mpsc::Receiver, time::Instant};
 use tracing::{debug, warn};
 
 use super::{OpenGate, Taken, job::Reader, outlet};
@@ -17,6 +20,10 @@ use crate::{
 const PREFETCH: u16 = 4_000;
 const BATCH_MESSAGES: usize = 2_000;
 const BATCH_BYTES: usize = 1 << 20;
+/// While the store is full, unacked messages are given back this often. Otherwise the broker's
+/// consumer timeout would take them back unnoticed, and they would pass twice: RabbitMQ 4.3 leaves
+/// the channel open, and a connection whose buffer is full reads no notice at all.
+const GIVE_BACK_EVERY: Duration = Duration::from_secs(10);
 /// A larger message is not read, and so is refused without a reason of ours.
 const READ_LIMITS: ReadLimits =
     ReadLimits { max_body_bytes: 16 << 20, max_buffered_bytes: 8 << 20 };
@@ -26,6 +33,14 @@ struct Arrived {
     tag: u64,
     message: Option<Foreign>,
     offer: Offer,
+}
+
+/// How offering a batch has ended.
+enum Offered {
+    Taken,
+    /// The store is full, and the rest is to be given back.
+    HeldTooLong,
+    Stopping,
 }
 
 struct Intake<'a> {
@@ -39,7 +54,8 @@ pub(super) async fn run(gate: &OpenGate, verdicts: Receiver<Taken>) {
     loop {
         gate.declared.notified().await;
         match intake.consume(&mut retry).await {
-            Ok(()) => return,
+            Ok(Offered::Stopping) => return,
+            Ok(_) => {}
             Err(error) if retry.is_to_be_logged() => {
                 warn!(gate = %gate.name, "{error}; trying again")
             }
@@ -50,7 +66,7 @@ pub(super) async fn run(gate: &OpenGate, verdicts: Receiver<Taken>) {
 }
 
 impl Intake<'_> {
-    async fn consume(&mut self, retry: &mut Retry) -> amqp::Result<()> {
+    async fn consume(&mut self, retry: &mut Retry) -> amqp::Result<Offered> {
         let OpenGate { name, common, activity, .. } = self.gate;
         let purpose = common.config.connection_name(&format!("gate {name}"));
         let connection = common.config.broker.connect(&purpose, READ_LIMITS).await?;
@@ -59,23 +75,25 @@ impl Intake<'_> {
         let how = Consume { queue, tag, prefetch: Some(PREFETCH), from: None };
         let mut consumer = channel.consume(how).await?;
         *retry = Retry::default();
-        loop {
+        let give_back_at = Instant::now() + GIVE_BACK_EVERY;
+        let ended = loop {
             let first = tokio::select! {
                 delivery = consumer.next() => delivery?,
-                None = self.verdicts.recv() => break,
+                None = self.verdicts.recv() => break Offered::Stopping,
             };
             let batch = self.read(first, &mut consumer)?;
             activity.fetch_add(1, SeqCst);
-            let offered = self.offer(&channel, batch).await;
+            let offered = self.offer(&channel, batch, give_back_at).await;
             activity.fetch_add(1, SeqCst);
-            if !offered? {
-                break;
+            match offered? {
+                Offered::Taken => {}
+                ended => break ended,
             }
-        }
+        };
         // Closing only the connection could drop acks that the channel has yet to pass on.
-        channel.close().await;
+        channel.close_after_acks(&mut consumer).await;
         connection.close().await;
-        Ok(())
+        Ok(ended)
     }
 
     /// This delivery, and those that have already come behind it.
@@ -104,8 +122,12 @@ impl Intake<'_> {
         Ok(batch)
     }
 
-    /// Offers them until all are taken. Returns false if the coordinator stops first.
-    async fn offer(&mut self, channel: &Channel, mut batch: Vec<Arrived>) -> amqp::Result<bool> {
+    async fn offer(
+        &mut self,
+        channel: &Channel,
+        mut batch: Vec<Arrived>,
+        give_back_at: Instant,
+    ) -> amqp::Result<Offered> {
         let mut retry = Retry::default();
         while !batch.is_empty() {
             // The broker has put them back, and will deliver them again.
@@ -115,7 +137,8 @@ impl Intake<'_> {
             let offers: Arc<[Offer]> = batch.iter().map(|it| it.offer.clone()).collect();
             self.gate.report(GateInput::Offered(offers)).await;
             match self.verdicts.recv().await {
-                None => return Ok(false),
+                None => return Ok(Offered::Stopping),
+                Some((0, _)) if Instant::now() > give_back_at => return Ok(Offered::HeldTooLong),
                 Some((0, _)) => retry.pause().await,
                 Some((count, refused)) => {
                     self.settle(channel, batch.drain(..count).collect(), refused).await?;
@@ -123,7 +146,7 @@ impl Intake<'_> {
                 }
             }
         }
-        Ok(true)
+        Ok(Offered::Taken)
     }
 
     /// A refused message that cannot be published with its reason is rejected, and the broker then

@@ -97,6 +97,14 @@ pub(crate) fn message(job: &Json) -> Option<Foreign> {
     Foreign::decode(routing_key, &properties?, body?)
 }
 
+/// Negates a delay that has been served, as the delayed-message plugin does, so that neither the
+/// plugin nor another gate serves it again.
+pub(super) fn mark_delay_served(message: &mut Foreign) {
+    if let Ok(Some(Span(millis @ 1..))) = span(DELAY, message) {
+        message.set_number(DELAY, -millis.cast_signed());
+    }
+}
+
 /// A number is its digits, and bytes that are not UTF-8 are their hex. Empty text is none.
 fn text(source: &Source, message: &Foreign) -> Result<Option<String>, String> {
     let text = match source {
@@ -116,8 +124,7 @@ fn text(source: &Source, message: &Foreign) -> Result<Option<String>, String> {
     Ok(text.filter(|text| !text.is_empty()))
 }
 
-/// A header in milliseconds. The delayed-message plugin negates a delay that it has served, so
-/// less than 0 counts as 0.
+/// A header in milliseconds. Less than 0 counts as 0, since a delay that has been served is negated.
 fn span(header: &str, message: &Foreign) -> Result<Option<Span>, String> {
     let millis = match message.header(header) {
         None => return Ok(None),

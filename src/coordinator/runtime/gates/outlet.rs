@@ -29,7 +29,8 @@ pub(super) async fn run(gate: Arc<OpenGate>, mut batches: Receiver<(Target, Vec<
 async fn forward(gate: &OpenGate, target: &Target, jobs: &[Json]) -> Vec<Forwarded> {
     let (mut places, mut messages, mut refused) = (Vec::new(), Vec::new(), Vec::new());
     for (at, job) in jobs.iter().enumerate() {
-        if let Some(message) = job::message(job) {
+        if let Some(mut message) = job::message(job) {
+            job::mark_delay_served(&mut message);
             places.push(at);
             messages.push(message);
         } else {
