@@ -13,7 +13,7 @@ services:
     cap_drop: [ALL]
 
   rabbitmq:
-    image: rabbitmq:4.2-management
+    image: rabbitmq:4.3-management
     # RabbitMQ files its data under the host's name, so that must not change.
     hostname: rabbitmq
     restart: unless-stopped

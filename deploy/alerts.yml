@@ -3,7 +3,14 @@ groups:
   - name: warrener
     rules:
       - alert: WarrenerHasNoLeader
-        expr: sum by (job) (warrener_leading) == 0 or absent(warrener_leading)
+        # A coordinator that is down has no metrics. So a namespace is known by those that it had in
+        # the last day, and after that by this alert, for as long as its job is scraped.
+        expr: >
+          (
+            group by (job) (last_over_time(warrener_leading[1d]))
+            or group by (job) (ALERTS{alertname="WarrenerHasNoLeader"} and on (job) up)
+          ) unless on (job) warrener_leading == 1
+          or absent_over_time(warrener_leading[1d]) unless on () ALERTS{alertname="WarrenerHasNoLeader", job!=""}
         for: 1m
         labels: {severity: critical}
         annotations:

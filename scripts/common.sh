@@ -23,6 +23,14 @@ install_package() {
   fi >&2
 }
 
+# Debian starts a server as it installs it.
+turn_off_service() {
+  if has apt-get && [[ -d /run/systemd/system ]]; then
+    say "Turning off the service $1, which the package started and no test needs."
+    as_root systemctl disable --now "$1" >&2
+  fi
+}
+
 # Rust links with the system's C compiler.
 need_compiler() {
   has cargo || { say "error: cargo is missing. Install Rust with rustup, and run this again."; exit 1; }
@@ -39,4 +47,5 @@ need_test_tools() {
   has ps || install_package procps procps
   has npm || install_package npm node
   has chromedriver || install_package chromium-driver chromedriver
+  has promtool || { install_package prometheus prometheus && turn_off_service prometheus; }
 }

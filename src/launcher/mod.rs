@@ -5,6 +5,7 @@
 
 mod cleanup;
 mod port;
+mod tear;
 
 use std::{
     env,
@@ -22,6 +23,7 @@ use anyhow::{Context, Result, ensure};
 
 pub use cleanup::{OwnedProcess, Scratch};
 pub use port::Port;
+pub use tear::Tear;
 
 const BOOT_FOR: Duration = Duration::from_secs(180);
 
@@ -248,6 +250,12 @@ impl Node {
     pub fn cut_power(&self) -> Result<()> {
         self.kill();
         copy_folder(&self.home.path.join("synced"), &self.data_folder().join("stream"))
+    }
+
+    /// As [`cut_power`](Node::cut_power), for a system that had written some files and not others.
+    pub fn tear_streams(&self, tear: Tear) -> Result<()> {
+        self.kill();
+        tear.apply(&self.data_folder().join("stream"), &self.home.path.join("synced"))
     }
 
     /// Runs `rabbitmqctl`, and returns its output.

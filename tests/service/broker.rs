@@ -247,3 +247,31 @@ fn a_queue_with_other_arguments_is_not_declared_again_and_again() {
     let refusals = shared_node().log().matches(&format!("for queue '{inbox}'")).count();
     assert!((1..=2).contains(&refusals), "{refusals}");
 }
+
+#[test]
+fn doctor_names_a_queue_that_a_kill_has_left_unusable_and_its_cure_loses_no_job() {
+    let node = Node::options().start().unwrap();
+    let warren = Warren::on(&node);
+    warren.serve(&[]);
+    let (caller, queue) = (warren.caller(), warren.name("work.crawler"));
+    caller.expect("ok", json!({"op": "declare", "worker": "crawler"}));
+    await_registered(&node, &queue);
+    node.kill();
+    // The broker has noted the queue, and has yet to write its settings.
+    let members = fs::read_dir(node.data_folder().join("quorum").join(node.name())).unwrap();
+    let mut settings = members.map(|member| member.unwrap().path().join("config"));
+    let is_ours = |file: &_| fs::read_to_string(file).is_ok_and(|text| text.contains(&queue));
+    fs::write(settings.find(is_ours).unwrap(), "").unwrap();
+    node.boot().unwrap();
+
+    let caller = warren.caller();
+    caller.ask("submit", &job("kept"), "accepted");
+    let findings = warren.run(&["doctor", "--json"]).json();
+    let named: Vec<_> = findings.iter().filter(|it| it["check"] == "queues").collect();
+    assert!(named.len() == 1 && named[0]["verdict"] == "problem", "{findings:#?}");
+    node.ctl(&["delete_queue", "--vhost", "/", &queue]).unwrap();
+    assert!(
+        named[0]["cure"].as_str().unwrap().contains(&format!("delete_queue --vhost '/' {queue}"))
+    );
+    assert_eq!(caller.work_as("crawler", 1).begin().job["url"], "kept");
+}

@@ -1,6 +1,6 @@
 //! A node that is booted from the output of `warrener definitions`, as `docker-compose.yml` does.
 
-use std::{collections::BTreeSet, fs, sync::LazyLock};
+use std::{collections::BTreeSet, fs, process::Command, sync::LazyLock};
 
 use lapin::types::FieldTable;
 use serde_json::{Value, json};
@@ -96,6 +96,14 @@ fn definitions_can_be_imported_for_another_namespace_and_virtual_host() {
     let warren = Warren::at(&as_role("coordinator"), "crawl");
     warren.serve(&[]);
     worker.ask("submit", &job("a"), "accepted");
+}
+
+#[test]
+fn each_alert_fires_when_it_should() {
+    let cases = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/service/alerts.yml");
+    let output = Command::new("promtool").args(["test", "rules", cases]).output();
+    let output = output.expect("promtool is installed, as scripts/test does");
+    assert!(output.status.success(), "{output:#?}");
 }
 
 #[test]

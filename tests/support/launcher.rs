@@ -13,7 +13,7 @@ use anyhow::{Context, Result};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use launcher::Node;
+use launcher::{Node, Tear};
 
 #[derive(Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -30,6 +30,7 @@ enum Request {
     AwaitBoot(usize),
     MarkStreamsSynced(usize),
     CutPower(usize),
+    TearStreams(usize, Tear),
     Log(usize),
     Ctl(usize, Vec<String>),
 }
@@ -68,6 +69,7 @@ fn serve(request: &str, nodes: &mut Vec<Node>) -> Result<Value> {
         Request::AwaitBoot(number) => node(number)?.await_boot(Instant::now())?,
         Request::MarkStreamsSynced(number) => node(number)?.mark_streams_synced()?,
         Request::CutPower(number) => node(number)?.cut_power()?,
+        Request::TearStreams(number, tear) => node(number)?.tear_streams(tear)?,
         Request::Log(number) => return Ok(node(number)?.log().into()),
         Request::Ctl(number, arguments) => {
             let arguments: Vec<_> = arguments.iter().map(String::as_str).collect();

@@ -75,12 +75,17 @@ fn judge_version(product: &str, version: &str) -> Finding {
             format!("the broker is {product} {version}, which lacks RabbitMQ's quorum queues");
         return Finding::problem(finding, "use RabbitMQ 3.10 or later");
     }
-    let mut numbers = version.split(['.', '-', '+']).map_while(|number| number.parse().ok());
-    match numbers.next().zip(numbers.next()) {
+    match series(version) {
         Some(found) if found >= OLDEST_VERSION => Finding::ok(format!("RabbitMQ {version}")),
         Some(_) => Finding::problem(format!("RabbitMQ {version} is too old"), "use 3.10 or later"),
         None => Finding::unchecked(format!("`{version}` is no version number"), None),
     }
+}
+
+/// The first two numbers of a version.
+pub(super) fn series(version: &str) -> Option<(u32, u32)> {
+    let mut numbers = version.split(['.', '-', '+']).map_while(|number| number.parse().ok());
+    numbers.next().zip(numbers.next())
 }
 
 /// An alarm shows only to a connection that publishes. No queue takes these messages.

@@ -9,14 +9,18 @@ use serde::Deserialize;
 use serde_json::Value;
 use url::Url;
 
-use super::{Finding, Target};
+use super::{Finding, Target, broker::series};
 use crate::{
     admin::text::counted,
+    amqp::topology::{DISCONNECTED_MILLIS, DISCONNECTED_TIMEOUT},
     protocol::{Namespace, listing::Overview},
 };
 
 const ANSWER_FOR: Duration = Duration::from_secs(15);
 const PAGE_BYTES: usize = 16 << 20;
+const DISCONNECTED_POLICY: &str = "consumer-disconnected-timeout";
+/// After the namespace, in a regular expression.
+const QUORUM_QUEUES: &str = r"rpc|tail\.[ab]|work\..+|gate\..+";
 
 pub(crate) struct Management {
     url: Url,
@@ -31,6 +35,8 @@ struct Page {
 #[derive(Deserialize)]
 struct Queue {
     name: String,
+    #[serde(default)]
+    arguments: Value,
     policy: Option<String>,
     operator_policy: Option<String>,
     /// An object, an empty list, or missing until the queue has reported its statistics.
@@ -54,21 +60,18 @@ impl Management {
     }
 
     pub async fn check(&self, target: &Target, leader: Option<&Overview>) -> Result<Vec<Finding>> {
-        // Before RabbitMQ 4, a delivery limit of -1 drops a message at its first return.
-        let allows_no_limit =
-            target.broker.product().await.is_ok_and(|[_, it]| !it.starts_with("3."));
-        let mut findings = Vec::new();
+        let series = target.broker.product().await.ok().and_then(|[_, version]| series(&version));
+        let (mut findings, mut waiting) = (Vec::new(), Vec::new());
         for number in 1.. {
             let Page { items, page_count } = self.page(target, number).await?;
-            findings.extend(
-                items
-                    .iter()
-                    .flat_map(|queue| queue.judge(&target.namespace, leader, allows_no_limit)),
-            );
+            findings
+                .extend(items.iter().flat_map(|it| it.judge(&target.namespace, leader, series)));
+            waiting.extend(items.into_iter().filter(|it| it.waits_for_lost_node(target, series)));
             if number >= page_count {
                 break;
             }
         }
+        findings.extend(lost_node_warning(target, &waiting));
         if findings.is_empty() {
             findings.push(Finding::ok("none trims the journal or drops jobs"));
         }
@@ -87,7 +90,7 @@ impl Management {
         };
         let mut url = self.url.clone();
         url.query_pairs_mut().extend_pairs([
-            ("name", &*format!(r"^{}\.(journal|tail\.[ab]|rpc|work\..+)$", target.namespace)),
+            ("name", &*format!(r"^{}\.(journal|{QUORUM_QUEUES})$", target.namespace)),
             ("use_regex", "true"),
             ("page_size", "500"),
             ("page", &number.to_string()),
@@ -120,11 +123,20 @@ impl Management {
 }
 
 impl Queue {
+    /// The lesser of the argument and the policy applies. Older releases never wait.
+    fn waits_for_lost_node(&self, target: &Target, series: Option<(u32, u32)>) -> bool {
+        let Some(policy) = &self.effective_policy_definition else { return false };
+        let millis = [&self.arguments[DISCONNECTED_TIMEOUT], &policy[DISCONNECTED_POLICY]];
+        let is_short =
+            millis.iter().any(|it| it.as_i64().is_some_and(|it| it <= DISCONNECTED_MILLIS));
+        series >= Some((4, 3)) && !is_short && self.name != target.namespace.journal()
+    }
+
     fn judge(
         &self,
         namespace: &Namespace,
         leader: Option<&Overview>,
-        allows_no_limit: bool,
+        series: Option<(u32, u32)>,
     ) -> Vec<Finding> {
         let Some(definition) = &self.effective_policy_definition else {
             let why = format!("{} has not reported its policy yet", self.name);
@@ -146,7 +158,8 @@ impl Queue {
             "message-ttl" | "max-length" | "max-length-bytes" if is_tail => {
                 Some("a power cut could lose the latest changes".into())
             }
-            "delivery-limit" if *value == -1 && allows_no_limit => None,
+            // Before RabbitMQ 4, that drops a message at its first return.
+            "delivery-limit" if *value == -1 && series >= Some((4, 0)) => None,
             _ if key.starts_with("delayed-retry-") && *value != "disabled" => {
                 Some("the broker would hold back what a worker or a leader had when it died".into())
             }
@@ -177,6 +190,19 @@ impl Queue {
     }
 }
 
+fn lost_node_warning(Target { broker, namespace }: &Target, queues: &[Queue]) -> Option<Finding> {
+    let (first, count) = (&queues.first()?.name, counted(queues.len() as u64, "queue"));
+    Some(Finding::warning(
+        format!("when a node is lost, its consumers hold up {count} for a minute, such as {first}"),
+        format!(
+            "run `rabbitmqctl set_policy --vhost '{}' --apply-to quorum_queues {namespace}-lost-node \
+             '^{namespace}\\.({QUORUM_QUEUES})$' '{{\"{DISCONNECTED_POLICY}\": {DISCONNECTED_MILLIS}}}'`, \
+             or add that key to the policy that they have",
+            broker.vhost()
+        ),
+    ))
+}
+
 /// The journal must keep the last complete sweep while the next is written, and all between.
 fn too_small(retention: u64, leader: Option<&Overview>) -> Option<String> {
     let stored = leader?.max_stored_bytes;
@@ -184,4 +210,37 @@ fn too_small(retention: u64, leader: Option<&Overview>) -> Option<String> {
         let (retention, stored) = (ByteSize(retention), ByteSize(stored));
         format!("the journal keeps {retention}, less than 8 times --max-stored ({stored})")
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::amqp::Broker;
+
+    #[test]
+    fn from_rabbitmq_4_3_a_queue_needs_a_short_timeout_as_its_argument_or_in_a_policy() {
+        let broker = Broker::parse(Broker::DEFAULT_URL).unwrap();
+        let target = Target { broker, namespace: Namespace::default() };
+        let waiting = |version| {
+            let queues = [
+                ("warrener.rpc", json!({}), json!([])),
+                ("warrener.gate.g", json!({}), json!({DISCONNECTED_POLICY: 30_000})),
+                ("warrener.work.new", json!({DISCONNECTED_TIMEOUT: 1_000}), json!({})),
+                ("warrener.work.old", json!({}), json!({DISCONNECTED_POLICY: 1_000})),
+                ("warrener.journal", json!({}), json!({})),
+            ];
+            let queues = queues.into_iter().map(|(name, arguments, policy)| {
+                let listed = json!({"name": name, "arguments": arguments, "effective_policy_definition": policy});
+                Queue::deserialize(listed).unwrap()
+            });
+            let queues = queues.filter(|it| it.waits_for_lost_node(&target, series(version)));
+            lost_node_warning(&target, &Vec::from_iter(queues))
+        };
+        assert!(waiting("4.2.9").is_none());
+        let Finding { finding, cure, .. } = waiting("4.3.5").unwrap();
+        assert!(finding.contains("2 queues") && finding.contains("warrener.rpc"), "{finding}");
+        assert!(cure.unwrap().contains(r#"'{"consumer-disconnected-timeout": 1000}'"#));
+    }
 }

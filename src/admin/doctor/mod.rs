@@ -8,6 +8,7 @@ mod leader;
 mod management;
 mod passwords;
 mod permissions;
+mod queues;
 mod target;
 mod topology;
 
@@ -61,6 +62,7 @@ pub(crate) async fn examine(
     }
     report("events", broker::events(target, overview).await)?;
     report("topology", topology::check(target).await)?;
+    report("queues", queues::check(target, overview).await)?;
     let policies = match management {
         Some(management) => management.check(target, overview).await,
         None => {

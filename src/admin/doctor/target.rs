@@ -1,7 +1,7 @@
 //! What the checks look at.
 
 use crate::{
-    amqp::{self, Broker, Connection, ReadLimits, process_name},
+    amqp::{self, Broker, Connection, Link, ReadLimits, process_name},
     protocol::Namespace,
 };
 
@@ -16,7 +16,14 @@ impl Target {
     }
 
     pub(super) async fn connect_to(&self, broker: &Broker) -> amqp::Result<Connection> {
-        let name = format!("{} doctor {}", self.namespace, process_name());
-        broker.connect(&name, ReadLimits::BY_PREFETCH).await
+        broker.connect(&self.connection_name(), ReadLimits::BY_PREFETCH).await
+    }
+
+    pub(super) fn link(&self) -> Link {
+        Link::new(self.broker.clone(), self.connection_name())
+    }
+
+    fn connection_name(&self) -> String {
+        format!("{} doctor {}", self.namespace, process_name())
     }
 }

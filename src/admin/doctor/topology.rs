@@ -7,7 +7,7 @@ use crate::{
     admin::text::counted,
     amqp::{
         self, Connection, Error,
-        topology::{Argument, Queue},
+        topology::{Argument, DISCONNECTED_TIMEOUT, Queue},
     },
 };
 
@@ -97,7 +97,8 @@ async fn compare(
             let finding = format!("on {}, {words}, so state or calls can be lost", queue.name);
             return Ok(Some(Finding::problem(finding, cure)));
         }
-        if !(is_journal && JOURNAL_SIZES.contains(&name)) {
+        // A policy can stand in for that timeout, so the check of policies judges it.
+        if name != DISCONNECTED_TIMEOUT && !(is_journal && JOURNAL_SIZES.contains(&name)) {
             differences.push(words);
         }
         let Some(at) = queue.arguments.iter().position(|(ours, _)| *ours == name) else {
