@@ -1,9 +1,9 @@
-"""The Celery app of test_celery.py. Its tasks log their runs, and wait for files to appear."""
+"""The Celery app of the tests. Its tasks log their runs, and wait for files to appear."""
 
 import json
 import os
-import threading
 import time
+import uuid
 from pathlib import Path
 
 from celery import Celery, Task
@@ -16,23 +16,23 @@ class WholeFiles(FilesystemBackend):
     """Celery's own lets a reader see half of a result."""
 
     def set(self, key, value):
-        draft = key + b".%d" % threading.get_native_id()
+        draft = key + uuid.uuid4().hex.encode()
         super().set(draft, value)
         Path(os.fsdecode(self._filename(draft))).replace(os.fsdecode(self._filename(key)))
 
 
-class NoCountdown(Task):
+class OnlyOnce(Task):
     def apply_async(self, *args, **options):
-        if options.get("countdown"):
+        if self.request.id:
             raise OSError("it cannot be sent again")
         return super().apply_async(*args, **options)
 
 
-class Unsendable(Once, NoCountdown):
+class Unsendable(Once, OnlyOnce):
     pass
 
 
-def create(url, folder):
+def create(url, folder, queues):
     backend = f"celery_app:WholeFiles+file://{folder}/results"
     app = Celery("fleet", broker=url, backend=backend, set_as_current=False)
     app.conf.update(
@@ -42,15 +42,23 @@ def create(url, folder):
         # RabbitMQ 4.3 refuses Celery's default kind of queue for these.
         control_queue_exclusive=True,
     )
+    if queues == "quorum":
+        app.conf.update(
+            task_default_queue_type="quorum",
+            task_default_exchange_type="topic",
+            task_create_missing_queue_type="quorum",
+            task_create_missing_queue_exchange_type="topic",
+        )
 
     def note(task, name, event):
         request = task.request
         line = {"name": name, "event": event, "at": time.time(), "pid": os.getpid()}
         line |= {"id": request.id, "retries": request.retries, "tag": request.get("tag")}
+        line |= {"worker": request.hostname.split("@")[0]}
         with (folder / "runs").open("a") as runs:
             runs.write(json.dumps(line) + "\n")
 
-    def perform(task, name, depth=0, lane=None, until=None, first=None):
+    def perform(task, name, depth=0, lane=None, until=None, first=None, ballast=None):
         """`until` names a file that it waits for. `first` is what goes wrong in its first run."""
         note(task, name, "began")
         while until and not (folder / until).exists():
@@ -74,6 +82,7 @@ def create(url, folder):
     task("unsendable", base=Unsendable)
     task("fresh", fresh_for="1h")
     task("late", acks_late=True, reject_on_worker_lost=True)
+    task("limited", acks_late=True, time_limit=1)
     task("automatic", autoretry_for=[Exception], max_retries=0)
 
     @app.task(name="large", base=Once, bind=True, fresh_for="1h", shared=False)
@@ -88,7 +97,7 @@ def create(url, folder):
     return app
 
 
-if __name__ == "__main__":
-    import sys
-
-    create(os.environ["WARRENER_AMQP_URL"], Path(sys.argv[1])).worker_main(sys.argv[2:])
+# For `celery -A`.
+if "FLEET_FOLDER" in os.environ:
+    url, folder = os.environ["WARRENER_AMQP_URL"], Path(os.environ["FLEET_FOLDER"])
+    app = create(url, folder, os.environ["FLEET_QUEUES"])

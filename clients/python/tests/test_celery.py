@@ -1,116 +1,29 @@
 """`Once` on real Celery workers. The tests share one of each pool, and one namespace."""
 
-import asyncio
 import itertools
-import json
 import os
 import signal
 import subprocess
-import sys
 import time
 import uuid
 from datetime import UTC, datetime
-from pathlib import Path
 
 import pytest
 from celery import Celery, chord, group
-from celery.exceptions import Ignore, TaskRevokedError
+from celery.exceptions import Ignore
 
-import celery_app
-from support import PATIENCE_SECONDS, Warren
+from celery_fleet import running, until, value
 from warrener import Refused
 from warrener.celery import Once, _connection
 from warrener.celery._work import Work
 
-POOLS = ["prefork", "threads", "solo"]
-
-
-def until(check):
-    deadline = time.monotonic() + PATIENCE_SECONDS
-    while not (found := check()):
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-    return found
-
-
-def value(result):
-    return result.get(PATIENCE_SECONDS, interval=0.02)
-
-
-class Fleet:
-    """Each worker takes from the queue `all`, and from one that is named as it is."""
-
-    def __init__(self, warren):
-        self.warren, self.folder = warren, warren.folder
-        (self.folder / "results").mkdir()
-        (self.folder / "runs").touch()
-        self.app = celery_app.create(warren.node.url, self.folder)
-        with pytest.MonkeyPatch.context() as environment:
-            environment.setenv("WARRENER_NAMESPACE", warren.namespace)
-            environment.delenv("WARRENER_AMQP_URL", raising=False)
-            self.client = _connection.client(self.app)
-
-    def __getattr__(self, task):
-        return self.app.tasks[task]
-
-    def queue(self, name):
-        return f"{self.folder.name}.{name}"
-
-    def start(self, name, pool, queues=("all",)):
-        queues = ",".join(map(self.queue, [name, *queues]))
-        flags = f"-P {pool} -c 2 -n {name}@test -Q {queues} -l info"
-        flags += " --without-gossip --without-mingle --without-heartbeat"
-        command = sys.executable, Path(celery_app.__file__), self.folder, "worker", *flags.split()
-        log = self.folder / f"{name}.log"
-        return self.warren.spawn(*command, output=log, stderr=subprocess.STDOUT)
-
-    def send(self, task, name, on="all", options=(), **arguments):
-        return self.app.tasks[task].apply_async(
-            [name], arguments, queue=self.queue(on), **dict(options)
-        )
-
-    def deliver_here(self, task, name, **request):
-        """Does what a worker would, in the test's own thread. A run would return `[name, 1]`."""
-        task = self.app.tasks[task]
-        task.push_request(args=[name, 1], called_directly=False, **request)
-        try:
-            return task(name, 1)
-        finally:
-            task.pop_request()
-
-    def events(self, prefix, event=None):
-        lines = (self.folder / "runs").read_text().splitlines(keepends=True)
-        logged = [json.loads(line) for line in lines if line.endswith("\n")]
-        return [
-            it for it in logged if it["name"].startswith(prefix) and event in (None, it["event"])
-        ]
-
-    def runs(self, prefix):
-        return self.events(prefix, "began")
-
-    def let_go(self, name):
-        (self.folder / name).touch()
-
-    def state(self, task, name):
-        return self.client.inspect(self.app.tasks[task].job(name)).wait().state
-
-    def deliveries(self, result):
-        logs = "".join(log.read_text() for log in self.folder.glob("*.log"))
-        return logs.count(f"[{result.id}] received")
+POOLS = ["prefork", "threads", "solo", "gevent"]
 
 
 @pytest.fixture(scope="module")
 def fleet(node, tmp_path_factory):
-    warren = Warren(node, tmp_path_factory.mktemp(f"celery-{uuid.uuid4().hex[:8]}"))
-    try:
-        asyncio.run(warren.serve("--allow-queue", "celery-*"))
-        fleet = Fleet(warren)
-        with fleet.client, fleet.app:
-            for pool in POOLS:
-                fleet.start(pool, pool)
-            yield fleet
-    finally:
-        asyncio.run(warren.close())
+    with running(node, tmp_path_factory, POOLS) as fleet:
+        yield fleet
 
 
 @pytest.fixture
@@ -179,9 +92,10 @@ def test_no_twin_gets_in_while_a_task_hands_over_to_its_retry(fleet, name):
     assert fleet.state("plain", name) == "queued"
 
 
-def test_a_killed_child_leaves_no_lock_and_a_late_ack_runs_it_again(fleet, name):
-    early = fleet.send("plain", f"{name}-early", "prefork", until=name)
-    late = fleet.send("late", f"{name}-late", "prefork", until=name)
+@pytest.mark.parametrize("lane", [None, "unlimited"])
+def test_a_killed_child_leaves_no_lock_and_a_late_ack_runs_it_again(fleet, name, lane):
+    early = fleet.send("plain", f"{name}-early", "prefork", until=name, lane=lane)
+    late = fleet.send("late", f"{name}-late", "prefork", until=name, lane=lane)
     for run in until(lambda: len(runs := fleet.runs(name)) == 2 and runs):
         os.kill(run["pid"], signal.SIGKILL)
     until(lambda: fleet.state("plain", f"{name}-early") == "absent")
@@ -189,13 +103,15 @@ def test_a_killed_child_leaves_no_lock_and_a_late_ack_runs_it_again(fleet, name)
     again = fleet.plain.delay(f"{name}-early")
     assert again.id != early.id and value(again)
     assert value(late) == [f"{name}-late", 0]
+    until(lambda: fleet.held("plain", f"{name}-early", early, "prefork") == "absent")
     assert len(fleet.runs(name)) == 4
 
 
-def test_a_killed_worker_leaves_no_lock_and_a_late_ack_runs_it_again(fleet, name):
+@pytest.mark.parametrize("lane", [None, "unlimited"])
+def test_a_killed_worker_leaves_no_lock_and_a_late_ack_runs_it_again(fleet, name, lane):
     doomed = fleet.start(name, "threads", queues=[])
-    fleet.send("plain", f"{name}-early", name, until=name)
-    late = fleet.send("late", f"{name}-late", name, until=name)
+    fleet.send("plain", f"{name}-early", name, until=name, lane=lane)
+    late = fleet.send("late", f"{name}-late", name, until=name, lane=lane)
     until(lambda: len(fleet.runs(name)) == 2)
     fleet.app.control.add_consumer(fleet.queue(name), destination=["solo@test"])
     doomed.end()
@@ -210,7 +126,7 @@ def test_a_killed_worker_leaves_no_lock_and_a_late_ack_runs_it_again(fleet, name
 def test_a_rate_holds_over_all_workers(fleet, name):
     fleet.client.limit(name, rate=4).wait()
     sent = time.time()
-    results = [fleet.send("plain", f"{name}-{n}", POOLS[n % 3], lane=name) for n in range(9)]
+    results = [fleet.send("plain", f"{name}-{n}", POOLS[n % 4], lane=name) for n in range(9)]
     for result in results:
         value(result)
     # A run can be logged late, but never before its start.
@@ -222,31 +138,33 @@ def test_a_rate_holds_over_all_workers(fleet, name):
 def test_a_concurrency_holds_over_all_workers(fleet, name):
     fleet.client.limit(name, concurrency=1).wait()
     results = [fleet.send("plain", f"{name}-{pool}", pool, lane=name, until=name) for pool in POOLS]
-    until(lambda: sum(fleet.deliveries(result) > 1 for result in results) == 2)
+    until(lambda: fleet.runs(name))
+    for pool in POOLS:
+        if pool != fleet.runs(name)[0]["worker"]:
+            assert value(fleet.send("plain", f"{pool}-{name}", pool, lane="unlimited"))
     fleet.let_go(name)
     for result in results:
         value(result)
-    assert [it["event"] for it in fleet.events(name)] == ["began", "ended"] * 3
+    assert [it["event"] for it in fleet.events(name)] == ["began", "ended"] * 4
 
 
 def test_a_paused_task_keeps_its_work_and_headers_but_no_slot(fleet, name):
     fleet.client.pause(name).wait()
     options = {"headers": {"tag": "mine"}}
     paused = [fleet.send("plain", f"{name}-{pool}", pool, options, lane=name) for pool in POOLS]
-    until(lambda: all(fleet.deliveries(result) > 1 for result in paused))
     assert value(fleet.send("plain", f"other-{name}", "solo"))
-    assert fleet.plain.delay(f"{name}-solo").id == paused[-1].id
-    assert not fleet.runs(name)
+    assert fleet.plain.delay(f"{name}-gevent").id == paused[-1].id
+    assert not any(map(fleet.deliveries, paused))
     fleet.client.resume(name).wait()
     for result in paused:
         value(result)
-    assert [(run["retries"], run["tag"]) for run in fleet.runs(name)] == [(0, "mine")] * 3
+    assert [(run["retries"], run["tag"]) for run in fleet.runs(name)] == [(0, "mine")] * 4
 
 
 def test_a_task_that_must_wait_and_cannot_be_sent_again_leaves_no_lock(fleet, name):
     fleet.client.pause(name).wait()
     with pytest.raises(OSError, match="cannot be sent again"):
-        value(fleet.unsendable.delay(name, lane=name))
+        value(fleet.app.send_task("unsendable", [name], {"lane": name}))
     until(lambda: fleet.state("unsendable", name) == "absent")
     fleet.client.resume(name).wait()
     assert value(fleet.unsendable.delay(name, depth=1, lane=name)) == [name, 1]
@@ -342,13 +260,63 @@ def test_a_task_that_is_revoked_or_expires_leaves_no_lock(fleet, name):
     assert value(again) and value(fleet.plain.delay(name))
 
 
-def test_cancelling_a_lane_revokes_its_tasks(fleet, name):
+def test_cancelling_a_lane_drops_its_tasks_and_leaves_no_lock(fleet, name):
     fleet.client.pause(name).wait()
-    result = fleet.plain.delay(name, lane=name)
-    fleet.client.cancel_lane(name).wait()
-    with pytest.raises(TaskRevokedError):
-        value(result)
+    cancelled = fleet.plain.delay(name, lane=name)
+    assert fleet.client.cancel_lane(name).wait() == 1
+    until(lambda: fleet.held("plain", name, cancelled) == "absent")
+    fleet.client.resume(name).wait()
+    assert value(fleet.plain.delay(name, depth=1, lane=name)) == [name, 1]
+    assert len(fleet.runs(name)) == 1
+
+
+@pytest.mark.parametrize("pool", ["prefork", "gevent"])
+def test_a_held_task_that_passes_its_time_limit_is_over(fleet, name, pool):
+    fleet.client.limit(name, ordered=True).wait()
+    slow = fleet.send("limited", name, pool, lane=name, until=name)
+    assert value(fleet.send("plain", f"next-{name}", pool, lane=name))
+    assert (slow.state, len(fleet.runs(name)) <= 1) == ("FAILURE", True)
+
+
+def test_a_held_task_that_is_terminated_revoked_or_expired_frees_its_lane(fleet, name):
+    fleet.client.limit(name, ordered=True).wait()
+    terminated = fleet.send("late", name, "prefork", lane=name, until=name)
+    revoked = fleet.send("plain", f"{name}-revoked", "prefork", lane=name)
+    expired = fleet.send("plain", f"{name}-expired", "prefork", {"expires": 0.001}, lane=name)
+    until(lambda: fleet.runs(name))
+    fleet.app.control.revoke([terminated.id, revoked.id], ["prefork@test"], terminate=True)
+    assert value(fleet.send("plain", f"next-{name}", "prefork", lane=name))
+    until(lambda: {it.state for it in (terminated, revoked, expired)} == {"REVOKED"})
+    assert len(fleet.runs(name)) == 1
+
+
+def test_a_lanes_budget_refuses_a_task_but_not_a_step_of_a_chain(fleet, name):
+    fleet.client.limit(name, budget=1).wait()
+    assert value(fleet.plain.delay(name, lane=name))
+    with pytest.raises(Refused, match="budget"):
+        fleet.plain.delay(f"{name}-2", lane=name)
+    assert value((fleet.plain.s(f"{name}-2", 1, name) | fleet.echo.s()).delay()) == [f"{name}-2", 1]
+
+
+def test_a_held_task_has_its_priority_and_may_be_compressed(fleet, name):
+    fleet.client.limit(name, concurrency=1).wait()
+    fleet.client.pause(name).wait()
+    options = [{}, {"priority": 200, "compression": "zlib"}, {"priority": 1}]
+    results = [
+        fleet.send("plain", f"{name}-{n}", "solo", it, lane=name) for n, it in enumerate(options)
+    ]
+    fleet.client.resume(name).wait()
+    assert all(map(value, results))
+    assert [run["name"][-1] for run in fleet.runs(name)] == ["1", "2", "0"]
+
+
+def test_a_held_task_obeys_a_pause_of_its_own_kind(fleet, name):
+    fleet.client.pause(worker="automatic").wait()
+    result = fleet.automatic.delay(name, lane=name)
+    until(lambda: fleet.deliveries(result) > 1)
     assert not fleet.runs(name)
+    fleet.client.resume(worker="automatic").wait()
+    assert value(result) == [name, 0]
 
 
 def test_a_task_that_cannot_be_sent_leaves_no_lock(fleet, name):
@@ -396,6 +364,32 @@ def test_a_wrong_unique_on_is_refused_when_the_task_is_made(unique_on):
 
     with pytest.raises((TypeError, ValueError), match="unique_on"):
         app.task(fetch, base=Once, unique_on=unique_on, shared=False, lazy=False)
+
+
+def test_a_unique_on_that_a_call_lacks_is_refused_by_its_name():
+    app = Celery(broker="memory://", set_as_current=False)
+
+    @app.task(base=Once, unique_on=["userid"], shared=False)
+    def mail(user_id, **extra):
+        pass
+
+    @app.task(base=Once, unique_on=["user_id"], shared=False)
+    def unwrapped(*args, **kwargs):
+        return mail(*args, **kwargs)
+
+    with pytest.raises(TypeError, match="names `userid`"):
+        mail.delay(1)
+    with pytest.raises(TypeError, match=r"names `user_id`.*wraps"):
+        unwrapped.delay(1)
+    assert mail.job(1, userid=7) == mail.job(2, userid=7) != mail.job(2, userid=8)
+
+
+def test_a_keyword_does_not_hide_the_argument_whose_name_it_has():
+    @Celery(set_as_current=False).task(base=Once, shared=False)
+    def call(*args, **kwargs):
+        pass
+
+    assert call.job(1, args=0) != call.job(2, args=0) != call.job(2, args=1)
 
 
 @pytest.mark.parametrize(

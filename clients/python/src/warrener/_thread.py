@@ -5,9 +5,10 @@ import concurrent.futures
 import contextlib
 import os
 import selectors
+import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Callable, Coroutine, Generator, Iterator
 from typing import Any, Generic, TypeVar
 
 from ._errors import Closed
@@ -51,6 +52,11 @@ class LoopThread:
     """An event loop on a daemon thread."""
 
     def __init__(self) -> None:
+        if (eventlet := sys.modules.get("eventlet.patcher")) and eventlet.already_patched:
+            raise RuntimeError(
+                "Warrener's client cannot run in a process that eventlet has patched; "
+                "use gevent, threads or processes"
+            )
         # Not epoll, whose state a forked child would share, and could change as it exits.
         self.loop = asyncio.SelectorEventLoop(selectors.PollSelector())
         self._pid = os.getpid()
@@ -85,6 +91,12 @@ class LoopThread:
                 self.soon(self.loop.stop)
 
     def _run(self) -> None:
+        gevent = sys.modules.get("gevent.monkey")
+        is_greenlet = gevent and gevent.is_module_patched("threading")
+        with _own_running_loop() if is_greenlet else contextlib.nullcontext():
+            self._run_loop()
+
+    def _run_loop(self) -> None:
         self.loop.run_forever()
         # Tasks get a second to end by themselves. One that is cancelled may start others.
         for _ in range(3):
@@ -94,6 +106,39 @@ class LoopThread:
                 task.cancel()
         self.loop.run_until_complete(asyncio.sleep(0))
         self.loop.close()
+
+
+@contextlib.contextmanager
+def _own_running_loop() -> Iterator[None]:
+    """Hides this greenlet's loop from the others, and theirs from it.
+
+    asyncio keeps one running loop for a thread, so Django would take every greenlet for async code.
+    A real thread is no way out: gevent's locks can fail to wake a greenlet of another thread.
+    """
+    greenlet = sys.modules["greenlet"]
+    own: object = greenlet.getcurrent()
+    hidden: asyncio.AbstractEventLoop | None = None
+
+    def swap() -> None:
+        nonlocal hidden
+        shown, hidden = hidden, asyncio._get_running_loop()
+        asyncio._set_running_loop(shown)
+
+    def on_switch(event: str, greenlets: tuple[object, object]) -> None:
+        if own in greenlets:
+            swap()
+        if earlier:
+            earlier(event, greenlets)
+
+    swap()
+    earlier = greenlet.settrace(on_switch)
+    try:
+        yield
+    finally:
+        swap()
+        own = None
+        if greenlet.gettrace() is on_switch:
+            greenlet.settrace(earlier)
 
 
 def soon(loop: asyncio.AbstractEventLoop, action: Callable[[], object]) -> None:

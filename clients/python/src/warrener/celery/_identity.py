@@ -23,9 +23,15 @@ class _Encoder(JSONEncoder):
         return super().default(o)  # type: ignore[no-untyped-call]
 
 
+def kind(name: str) -> str:
+    """The name as a kind of worker. Where it has to be changed, a digest keeps it apart."""
+    plain = _plain(name)
+    return name if plain == name else f"{plain[:80]}.{_digest(name)[:16]}"
+
+
 def job(task_name: str, url: str) -> Job:
     """The task's name is the kind. Where it has to be changed, the `processor` keeps it apart."""
-    worker = re.sub(r"[^A-Za-z0-9_.-]", "_", task_name)[:100]
+    worker = _plain(task_name)
     processor = "" if worker == task_name else _digest(task_name)
     return Job(url, worker=worker, processor=processor, exact=True)
 
@@ -38,8 +44,11 @@ def arguments(
     bound.apply_defaults()
     named: dict[str, Any] = {}
     for name, value in bound.arguments.items():
-        is_rest = bound.signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
-        named |= value if is_rest else {name: value}
+        if bound.signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD:
+            # A keyword can have the name of `*args`, or of a positional-only parameter.
+            named |= {f"**{key}" if key in named else key: it for key, it in value.items()}
+        else:
+            named[name] = value
     return named
 
 
@@ -58,7 +67,14 @@ def check_unique_on(function: Callable[..., Any], unique_on: Sequence[str]) -> N
 
 def url(named: Mapping[str, Any], unique_on: Sequence[str] | None) -> str:
     """The arguments that count, as JSON with sorted keys. If that is long, its digest."""
-    chosen = named if unique_on is None else {name: named.get(name) for name in unique_on}
+    for name in unique_on or ():
+        if name not in named:
+            raise TypeError(
+                f"`unique_on` names `{name}`, but this call has only {list(named)}; correct the "
+                "name, give that argument a default, or have the task's decorators use "
+                "functools.wraps"
+            )
+    chosen = named if unique_on is None else {name: named[name] for name in unique_on}
     try:
         # Read back first, so that keys of any type are strings by the time they are sorted.
         plain = json.loads(json.dumps(chosen, cls=_Encoder))
@@ -66,6 +82,10 @@ def url(named: Mapping[str, Any], unique_on: Sequence[str] | None) -> str:
         raise TypeError(f"{error}; pass JSON, or leave that argument out of `unique_on`") from None
     text = json.dumps(plain, sort_keys=True, separators=(",", ":"))
     return text if len(text) <= _LONGEST_URL else f"sha256:{_digest(text)}"
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_.-]", "_", name)[:100]
 
 
 def _digest(text: str) -> str:

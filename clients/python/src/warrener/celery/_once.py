@@ -2,11 +2,12 @@
 
 import contextlib
 import dataclasses
+import sys
 import time
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 from typing import Any
 
 from celery import Task, signals, states
@@ -14,17 +15,18 @@ from celery.backends.base import DisabledBackend
 from celery.backends.rpc import RPCBackend
 from celery.exceptions import Ignore, OperationalError, Reject, Retry, WorkerLostError
 from celery.result import EagerResult
-from celery.utils.quorum_queues import detect_quorum_queues
+from celery.utils.imports import symbol_by_name
 from kombu.utils import json
 
 from .._answers import Answer
 from .._errors import Error, NoCoordinator, Unreachable
 from .._job import Job
 from .._log import log
-from .._refusals import Refused
 from .._run import Outcome, failure
 from .._wire import Duration
-from . import _connection, _identity, _work
+from . import _connection, _held, _identity, _intake, _purges, _work
+from ._held import HeldRun
+from ._sending import Sending, countdown, is_full, seconds_until
 from ._work import Twin, Work
 
 # The work's `url`. A worker could derive another, since arguments change as they are serialized.
@@ -33,11 +35,15 @@ _URL = "warrener_url"
 _FOLLOWS = "warrener_follows"
 # When it was first throttled, or found its twin running, in Unix seconds.
 _SINCE = "warrener_since"
+# When a task that waits may start, in Unix seconds. It counts only in Celery's queue.
+_DUE = "warrener_due"
 # With any of these, something waits for this very task, so it is sent even if it has a twin.
 _DEPENDANTS = ("task_id", "link", "link_error", "chain", "chord", "group_id")
 
 _LONGEST_WAIT_SECONDS = 30
 _OUTAGE_SECONDS = 5
+# A task that the coordinator cannot hold goes round its queue, and pauses this long each time.
+_PAUSE_SECONDS = 0.5
 _THROTTLED_FOR_SECONDS = 86_400
 
 _running: ContextVar[Work | None] = ContextVar("warrener.celery", default=None)
@@ -77,6 +83,12 @@ class Once(Task):  # type: ignore[misc]
         super().on_bound(app)
         if cls.unique_on is not None:
             _identity.check_unique_on(cls.run, cls.unique_on)
+        app.steps["consumer"].add(_intake.Step)
+        # Celery gives these only to the tasks that name no base.
+        if "django" in sys.modules and not hasattr(cls, "delay_on_commit"):
+            django_task = symbol_by_name("celery.contrib.django.task:DjangoTask")
+            cls.delay_on_commit = django_task.delay_on_commit
+            cls.apply_async_on_commit = django_task.apply_async_on_commit
 
     def job(self, /, *args: Any, **kwargs: Any) -> Job:
         """The work of a call with these arguments, for `Client.inspect`, `forget` and the like."""
@@ -101,14 +113,18 @@ class Once(Task):  # type: ignore[misc]
         if after and after.task_id != task_id:
             after = None
         elif after and options.get("retries"):
-            after.outcome = Outcome.fail("the task asked to be retried")
+            after.fail(Outcome.fail("the task asked to be retried"))
         always = any(map(options.get, _DEPENDANTS))
-        expires_in = _seconds_until(options.get("expires", self.expires))
-        with work.sending(expires_in=expires_in, always=always, after=after) as twin:
+        with self._sending(work, always, after, options.get("producer")) as twin:
             if twin and not always:
                 return self._result_of(twin, bool(options.get("ignore_result", self.ignore_result)))
-            ours = {_URL: work.job.url, _FOLLOWS: bool(twin), _SINCE: None}
-            return self._publish(args, kwargs, options | {"task_id": work.task_id}, ours)
+            ours = {_URL: work.job.url, _FOLLOWS: work.found_twin, _SINCE: None, _DUE: None}
+            options = _with_headers(options | {"task_id": work.task_id}, ours)
+            replaces = after.held if after else None
+            sending = Sending(self, work, args, kwargs, options, always, replaces)
+            # A task that may only have to take its twin's value does not wait for the lane.
+            lane = None if twin else work.job.lane
+            return sending.send(super().apply_async, lane, countdown(options))
 
     def retry(self, *args: Any, **options: Any) -> Any:
         # `autoretry_for` would otherwise spend a retry on a throttle.
@@ -120,18 +136,32 @@ class Once(Task):  # type: ignore[misc]
         request, outer = self.request, _running.get()
         if request.called_directly or request.is_eager or (outer and outer.task_id == request.id):
             return super().__call__(*args, **kwargs)
+        held = _held.text(request)
+        if not held and not self._pause_until_due():
+            self._requeue({})
+            raise Ignore
         with contextlib.ExitStack() as stack:
             try:
                 work = self._work(self._job(args, kwargs, request.get(_URL)), request.id)
+                if held:
+                    work.held = HeldRun(work.client, held)
+                    stack.enter_context(self._ending(work.held))
+                    if not self._may_run(work, work.held):
+                        raise Ignore
                 stack.callback(_running.reset, _running.set(work))
                 stack.callback(work.end)
                 found = self._start(work)
+            except Ignore:
+                raise
             except Exception as error:
                 if not _may_pass(error):
                     _abandon(self, request)
                     raise
                 log.warning("task %s cannot start yet: %s", request.id, error)
-                self._send_again(_OUTAGE_SECONDS, {})
+                if held:
+                    time.sleep(_PAUSE_SECONDS)
+                    raise _intake.NotStarted(error, requeue=True) from None
+                self._requeue({_DUE: time.time() + _OUTAGE_SECONDS})
                 raise Ignore from None
             match found:
                 case _Value(value):
@@ -143,6 +173,35 @@ class Once(Task):  # type: ignore[misc]
                 case _:
                     self._wait(work, found)
             raise Ignore
+
+    def _pause_until_due(self) -> bool:
+        left = (self.request.get(_DUE) or 0) - time.time()
+        if left > 0:
+            time.sleep(min(left, _PAUSE_SECONDS))
+        return left <= _PAUSE_SECONDS
+
+    @contextlib.contextmanager
+    def _ending(self, held: HeldRun) -> Iterator[None]:
+        """Keeps the held job if Celery would requeue a message."""
+        try:
+            yield
+        except Reject as error:
+            if error.requeue and (self.acks_late or isinstance(error, _intake.NotStarted)):
+                held.outcome, held.comes_again = Outcome.released(), True
+            raise
+        except BaseException as error:
+            # The backoff lets the worker end the job first, if this is a time limit or a revoke.
+            if self.acks_late and not isinstance(error, Exception):
+                held.outcome, held.comes_again = failure(error), True
+            raise
+        finally:
+            held.end()
+
+    def _may_run(self, work: Work, held: HeldRun) -> bool:
+        """The coordinator brings back the task of a worker that died. Celery may not want that."""
+        if held.run and held.run.crashes and not self.acks_late:
+            return work.is_unstarted()
+        return held.run is not None
 
     def _start(self, work: Work) -> _Value | Answer:
         """A twin's value if this task can take one, and otherwise where its work stands."""
@@ -169,7 +228,7 @@ class Once(Task):  # type: ignore[misc]
         try:
             value = super().__call__(*args, **kwargs)
         except Throttled as throttled:
-            work.outcome = Outcome.throttled(throttled.retry_after)
+            work.fail(Outcome.throttled(throttled.retry_after))
             if self._waited() > _THROTTLED_FOR_SECONDS:
                 raise
             self._wait(work, None)
@@ -177,58 +236,68 @@ class Once(Task):  # type: ignore[misc]
         except (Ignore, Reject, Retry):
             raise
         except Exception as error:
-            work.outcome = failure(error)
+            work.fail(failure(error))
             raise
         work.outcome = _work.done(work.task_id, self._encode(value))
         return value
 
     def _wait(self, work: Work, start: Answer | None) -> None:
-        """Has the task come back when `start` says, or else when its throttle ends."""
-        expires_in = _seconds_until(self.request.expires)
-        sending = work.sending(expires_in=expires_in, always=True, after=work)
+        """Has the task come back when `start` allows, or else when its throttle ends."""
         state = None if start is None else start.state
         twin_runs, is_queued = state == "running", state in ("requested", "queued") and work.is_own
+        work.is_own = is_queued
         # A request would bring the work back, if it has ended or been cancelled since `start`.
-        with contextlib.nullcontext() if twin_runs or is_queued else sending as twin:
-            ours: dict[str, object] = {_URL: work.job.url, _FOLLOWS: twin_runs or bool(twin)}
-            if start is None or twin_runs:
-                ours[_SINCE] = self.request.get(_SINCE) or int(time.time())
+        sending = self._sending(work, always=True, after=work)
+        with contextlib.nullcontext() if twin_runs or is_queued else sending:
             answer = work.end() if start is None else start
-            seconds = _seconds_until(None if answer is None else answer.until)
+            seconds = seconds_until(None if answer is None else answer.until)
+            lane = None if twin_runs else work.job.lane
             if seconds is None:
                 # Nobody knows when a twin will end. The longer it runs, the less often this asks.
                 seconds = min(max(1, self._waited() / 8), _LONGEST_WAIT_SECONDS)
-            elif work.job.lane:
-                # The lane may be resumed meanwhile. If it is not, the task is held again.
+            elif lane:
+                # The lane may be resumed meanwhile.
                 seconds = min(seconds, _LONGEST_WAIT_SECONDS)
-            self._send_again(seconds, ours)
+            ours: dict[str, object] = {_URL: work.job.url, _DUE: time.time() + seconds}
+            ours[_FOLLOWS] = twin_runs or work.found_twin
+            if start is None or twin_runs:
+                ours[_SINCE] = self.request.get(_SINCE) or int(time.time())
+            # If the lane has let it start, what stops it is something else, such as its kind.
+            waits_for_lane = lane and (start is None or not work.is_admitted)
+            with self._again(ours) as again:
+                Sending(self, work, again.args, again.kwargs, again.options, True, work.held).send(
+                    super().apply_async, lane, None if waits_for_lane else max(seconds, 0.001)
+                )
 
     def _waited(self) -> float:
         now = time.time()
         return now - float(self.request.get(_SINCE) or now)
 
-    def _send_again(self, seconds: float, ours: Mapping[str, object]) -> None:
-        """With a countdown, and the same id and count of retries."""
-        # With quorum queues the broker keeps a countdown, and Celery refuses less than a second.
-        shortest = 1 if detect_quorum_queues(self.app, "amqp")[0] else 0.001
-        again = self.signature_from_request(countdown=max(seconds, shortest), add_to_parent=False)
+    def _requeue(self, ours: Mapping[str, object]) -> None:
+        """To the tail of its queue. With a countdown it would fill the worker's prefetch."""
+        with self._again(ours) as again:
+            super().apply_async(again.args, again.kwargs, **again.options)
+
+    @contextlib.contextmanager
+    def _again(self, ours: Mapping[str, object]) -> Iterator[Any]:
+        """Send the signature in this block. It has the same id, route and count of retries."""
+        again = self.signature_from_request(add_to_parent=False)
+        again.options = _with_headers(again.options, ours)
         try:
-            self._publish(again.args, again.kwargs, again.options, ours)
+            yield again
         except Exception as error:
             if self.acks_late and isinstance(error, OperationalError):
                 raise Reject(error, requeue=True) from error
             _abandon(self, self.request)
             raise
 
-    def _publish(
-        self,
-        args: Sequence[Any] | None,
-        kwargs: Mapping[str, Any] | None,
-        options: dict[str, Any],
-        ours: Mapping[str, object],
-    ) -> Any:
-        headers = {**(options.get("headers") or {}), **ours}
-        return super().apply_async(args, kwargs, **options | {"headers": headers})
+    def _sending(
+        self, work: Work, always: bool, after: Work | None, producer: Any = None
+    ) -> contextlib.AbstractContextManager[Twin | None]:
+        def is_lost(twin: Twin) -> bool:
+            return _purges.is_lost(self, work, twin, producer)
+
+        return work.sending(always=always, after=after, is_lost=is_lost)
 
     def _work(self, job: Job, task_id: str) -> Work:
         return Work(_connection.client(self.app), job, task_id)
@@ -264,18 +333,12 @@ class Once(Task):  # type: ignore[misc]
         return result
 
 
-def _seconds_until(when: float | str | datetime | None) -> float | None:
-    """Reads a time as Celery's `expires` may be written."""
-    if isinstance(when, str):
-        when = datetime.fromisoformat(when)
-    if isinstance(when, datetime):
-        return (when.replace(tzinfo=when.tzinfo or UTC) - datetime.now(UTC)).total_seconds()
-    return when
+def _with_headers(options: dict[str, Any], ours: Mapping[str, object]) -> dict[str, Any]:
+    return options | {"headers": {**(options.get("headers") or {}), **ours}}
 
 
 def _may_pass(error: Exception) -> bool:
-    is_full = isinstance(error, Refused) and error.code == "full"
-    return is_full or isinstance(error, Unreachable | NoCoordinator)
+    return is_full(error) or isinstance(error, Unreachable | NoCoordinator)
 
 
 def _abandon(sender: object, request: Any, **_: object) -> None:
@@ -283,6 +346,13 @@ def _abandon(sender: object, request: Any, **_: object) -> None:
     if isinstance(sender, Once) and (url := request.get(_URL)):
         with contextlib.suppress(Error):
             sender._work(_identity.job(sender.name, url), request.id).abandon()
+
+
+def _on_revoked(sender: Any, request: Any, **_: object) -> None:
+    """The coordinator would bring back a held task that was terminated."""
+    _abandon(sender, request)
+    if held := _held.text(request):
+        _held.end(_connection.client(sender.app), held)
 
 
 def _on_failure(
@@ -293,5 +363,5 @@ def _on_failure(
         sender._work(sender.job(*args, **kwargs), task_id).abandon()
 
 
-signals.task_revoked.connect(_abandon)
+signals.task_revoked.connect(_on_revoked)
 signals.task_failure.connect(_on_failure)

@@ -1,7 +1,8 @@
 """What is said to the coordinator about one task, from its sending to its end.
 
 A `duplicate` does not say which task has the work. So while a work is under way a second one, its
-note, is kept `done`, with that task's id as its result. Afterwards the work's own result has it.
+note, is kept `done`, with that task's id and place as its result. Afterwards the work's own result
+has the id.
 """
 
 import asyncio
@@ -11,24 +12,22 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TypeVar
 
-from .. import _answers, _job, _wire
-from .._answers import Answer, Fields
+from .. import _job, _wire
+from .._answers import Answer
 from .._claim import Claim
 from .._client import Client
 from .._errors import Error
 from .._job import Job
 from .._log import log
-from .._report import report
-from .._run import Outcome, Run
+from .._run import Outcome
 from .._thread import Reply
+from ._held import HeldRun
+from ._start import Start, in_one_message
 
-T = TypeVar("T")
-
-_NOTES_KIND = "celery.ids"
+NOTES_KIND = "celery.ids"
 # A note is forgotten when its task ends. This is for those whose tasks were lost.
-_NOTE_SECONDS = 7 * 86_400
+NOTE_SECONDS = 7 * 86_400
 
 
 @dataclass(frozen=True)
@@ -38,25 +37,35 @@ class Twin:
     id: str
     value: str | None = None
     """What it returned, as JSON, if it has finished and that could be kept."""
+    sent: float = 0
+    """When it was last sent, in Unix seconds."""
+    queue: str | None = None
+    """The queue that it was sent for, if that is known."""
+    is_held: bool = False
+    """Whether it waits in the coordinator, and not in that queue."""
 
 
 class Work:
     def __init__(self, client: Client, job: Job, task_id: str) -> None:
-        self.job, self.task_id = job, task_id
+        self.client, self.job, self.task_id = client, job, task_id
         self.outcome = Outcome.released()
         """What is reported when the run ends."""
         self.is_own = False
-        """Whether `start` found that this task has the work, and not a twin."""
-        self._client = client
+        """Whether this task was last found to have the work, and not a twin."""
+        self.is_checked = True
+        """Whether the coordinator answered `sending`."""
+        self.found_twin = False
+        """Whether `sending` found a twin, even one that seems to be lost."""
+        self.held: HeldRun | None = None
+        """If the task has come from the coordinator, the run of the job that brought it."""
         self._note = Job(
-            job.url, worker=_NOTES_KIND, processor=job.worker + job.processor, exact=True
+            job.url, worker=NOTES_KIND, processor=job.worker + job.processor, exact=True
         )
-        self._run: Run | None = None
-        self._ending: Reply[Fields] | None = None
+        self._start: Start | None = None
 
     @contextlib.contextmanager
     def sending(
-        self, *, expires_in: float | None, always: bool, after: "Work | None"
+        self, *, always: bool, after: "Work | None", is_lost: Callable[[Twin], bool]
     ) -> Iterator[Twin | None]:
         """Publish the task in this block, which is given its twin if it has one.
 
@@ -68,15 +77,21 @@ class Work:
             try:
                 claim, twin = self._request(after)
                 stack.enter_context(claim)
-                if not twin:
-                    # The broker drops an expired message and tells nobody, so its note expires too.
-                    self._write_note(_NOTE_SECONDS if expires_in is None else expires_in).wait()
+                if twin and twin.id == self.task_id:
+                    twin = None
+                self.found_twin = bool(twin)
+                if twin and claim.state == "queued" and is_lost(twin):
+                    # Unless it has moved, or ended, while it was looked for.
+                    is_lost_still = _twin(self.client.result(self._note, wait=0).wait()) == twin
+                    twin = None if is_lost_still else twin
+                self.is_own = not twin
             except Error as error:
                 if not always:
                     raise
+                self.is_own = self.is_checked = False
                 log.warning("sending task %s unchecked: %s", self.task_id, error)
             try:
-                yield None if twin and twin.id == self.task_id else twin
+                yield twin
             except BaseException:
                 self.abandon()
                 raise
@@ -86,53 +101,78 @@ class Work:
             except Error as error:
                 log.warning("task %s is sent, but its twins may be too: %s", self.task_id, error)
 
+    def write_note(
+        self, seconds: float | None = None, queue: str | None = None, *, is_held: bool = False
+    ) -> Reply[Answer]:
+        """The broker drops an expired message and tells nobody, so its note expires too."""
+        seconds, now = NOTE_SECONDS if seconds is None else seconds, time.time()
+        note = dataclasses.replace(self._note, fresh_for=max(seconds, 0))
+        # `result` answers for a minute however short `fresh_for` is, so the note has its own end.
+        kept = {"id": self.task_id, "until": now + seconds}
+        return self.client.done(note, result=kept | {"sent": now, "queue": queue, "held": is_held})
+
     def start(self, *, expires: bool) -> Answer:
         """Asks to run the task now. Whatever comes of it, call `end` afterwards."""
+        job = dataclasses.replace(self.job, lane=None) if self.is_admitted else self.job
 
-        def ask() -> tuple[Reply[Answer], Reply[Fields]]:
-            note = self._client.result(self._note, wait=0)
-            return note, self._client._call("start", dict, job=_job.encode(self.job), keep=False)
+        def ask() -> tuple[Reply[Answer], Start]:
+            note = self.client.result(self._note, wait=0)
+            return note, Start(self.client, _job.encode(job), keep=False)
 
-        note, asked = self._in_one_message(ask)
-        start = asked.wait()
-        if start["status"] == "run":
-            self._run = Run(self._client, {"url": self.job.url}, start)
-        self.is_own = _twin(note.wait()) == Twin(self.task_id)
-        if self._run and (expires or not self.is_own):
-            self._write_note(_NOTE_SECONDS)
-        return _answers.answer(start)
+        note, self._start = in_one_message(self.client, ask)
+        answer = self._start.wait()
+        self.is_own = self._is_named_by(note.wait())
+        if self.is_running and (expires or not self.is_own):
+            self.write_note()
+        return answer
+
+    @property
+    def is_admitted(self) -> bool:
+        """Whether the lane counts this run already, as that of the held job."""
+        return bool(self.held and self.held.lane)
 
     @property
     def is_running(self) -> bool:
-        return self._run is not None
+        return bool(self._start and self._start.run)
+
+    def is_unstarted(self) -> bool:
+        """Whether the work is still as this task's sender left it."""
+        note = self.client.result(self._note, wait=0)
+        state = self.client.inspect(self.job).wait().state
+        return self._is_named_by(note.wait()) and state in ("requested", "queued")
+
+    def fail(self, outcome: Outcome) -> None:
+        """A failure or a throttle, which the lane hears of from whichever job has it."""
+        self.outcome = outcome
+        if self.held and self.held.lane:
+            self.held.outcome = outcome
 
     def end(self) -> Answer | None:
-        """Reports `outcome`, once. If that is not answered in time, it is sent on unattended."""
-        try:
-            if self._run:
-                self._in_one_message(self._send_report)
-            ending, self._ending = self._ending, None
-            return _answers.answer(ending.wait()) if ending else None
-        except (TimeoutError, Error) as error:
-            log.warning("the end of task %s is not yet reported: %r", self.task_id, error)
-            return None
+        """Reports `outcome`, once."""
+        if self.is_running:
+            in_one_message(self.client, self._send_report)
+        return self._start.await_report() if self._start else None
 
     def look(self) -> tuple[Answer, Twin | None]:
         """Where the work stands, and the task that finished it."""
-        answer = self._client.result(self.job, wait=0).wait()
+        answer = self.client.result(self.job, wait=0).wait()
         return answer, _twin(answer)
 
     def forget(self) -> None:
-        self._client.forget(self.job).wait()
+        self.client.forget(self.job).wait()
 
     def abandon(self) -> None:
         """Frees the work, if this task is the one that has it. It does not block."""
 
         async def abandon() -> None:
-            if _twin(await self._client.result(self._note, wait=0)) == Twin(self.task_id):
-                await asyncio.gather(self._client.forget(self._note), self._client.cancel(self.job))
+            if self._is_named_by(await self.client.result(self._note, wait=0)):
+                await asyncio.gather(self.client.forget(self._note), self.client.cancel(self.job))
 
-        self._client._thread.start(abandon())
+        self.client._thread.start(abandon())
+
+    def _is_named_by(self, note: Answer) -> bool:
+        twin = _twin(note)
+        return twin is not None and twin.id == self.task_id
 
     def _request(self, after: "Work | None") -> tuple[Claim, Twin | None]:
         """Gives neither a grant nor a twin if the work's task has expired, or cannot be named."""
@@ -140,40 +180,21 @@ class Work:
         def ask() -> Reply[Claim]:
             if after:
                 after._send_report()
-            return self._client.request(self.job)
+            return self.client.request(self.job)
 
         # A second time, since the twin may have ended before it was looked up.
         for _ in range(2):
-            if claim := self._in_one_message(ask).wait():
+            if claim := in_one_message(self.client, ask).wait():
                 break
             named_by = self.job if claim.state == "done" else self._note
-            if twin := _twin(self._client.result(named_by, wait=0).wait()):
+            if twin := _twin(self.client.result(named_by, wait=0).wait()):
                 return claim, twin
         return claim, None
 
-    def _write_note(self, seconds: float) -> Reply[Answer]:
-        # `result` answers for a minute however short `fresh_for` is, so the note has its own end.
-        note = dataclasses.replace(self._note, fresh_for=max(seconds, 0))
-        return self._client.done(note, result={"id": self.task_id, "until": time.time() + seconds})
-
     def _send_report(self) -> None:
-        run, self._run = self._run, None
-        if run:
-            self._client.forget(self._note)
-            self._ending = self._client._thread.start(self._report(run))
-
-    async def _report(self, run: Run) -> Fields:
-        caller = self._client._caller
-        async with asyncio.timeout(caller.timeout):
-            return await report(caller, {}, _job.encode(self.job), run, self.outcome)
-
-    def _in_one_message(self, make_calls: Callable[[], T]) -> T:
-        """The client's thread sends nothing while it is itself making the calls."""
-
-        async def call() -> T:
-            return make_calls()
-
-        return self._client._thread.start(call()).wait()
+        if self._start and self._start.run:
+            self.client.forget(self._note)
+            self._start.send_report(self.outcome)
 
 
 def done(task_id: str, value: str | None) -> Outcome:
@@ -186,5 +207,6 @@ def done(task_id: str, value: str | None) -> Outcome:
 def _twin(answer: Answer) -> Twin | None:
     kept = None if answer.result_dropped else answer.result
     if isinstance(kept, dict) and "id" in kept and time.time() < kept.get("until", math.inf):
-        return Twin(kept["id"], kept.get("value"))
+        place = kept.get("sent", 0), kept.get("queue"), kept.get("held", False)
+        return Twin(kept["id"], kept.get("value"), *place)
     return None
