@@ -10,7 +10,7 @@ use super::{
 };
 use crate::protocol::{
     Answer, Namespace, Span, State,
-    listing::{Attempt, Overview},
+    listing::{Attempt, FirstJob, Overview, Unserved},
     transfer::{Drain, Phase},
 };
 
@@ -48,6 +48,7 @@ pub(crate) fn explain(
     let mut facts = vec![
         ("State", Some(format!("{state}: {}", meaning(state)))),
         ("Reason", answer.reason.as_deref().map(|reason| held_for(reason).into())),
+        ("Behind", answer.behind.as_deref().map(first_job)),
         ("Since", answer.since.map(moment)),
         ("Until", answer.until.map(moment)),
         ("Fresh until", answer.fresh_until.map(moment)),
@@ -81,6 +82,21 @@ pub(crate) fn explain(
         _ => ("To free it", command("cancel")),
     });
     facts
+}
+
+/// As in "event:7 of mail, held (delay), due in 2h".
+pub(crate) fn first_job(FirstJob { url, worker, state, reason, until, .. }: &FirstJob) -> String {
+    let mut words = format!("{} of {worker}, {state}", shorten(&redact::text(url), 80));
+    words.extend(reason.as_ref().map(|reason| format!(" ({reason})")));
+    words.extend(until.map(|until| format!(", due {}", relative(until))));
+    words
+}
+
+/// A kind that has jobs and no worker, as a cause and its cure.
+pub(crate) fn unserved(Unserved { worker, waiting }: &Unserved) -> (String, &'static str) {
+    let cause =
+        format!("the kind {worker} has {} waiting, and no worker", counted(*waiting, "job"));
+    (cause, "start one, or check how producers spell it")
 }
 
 /// As in "5s ago, took 120ms on 4f2a: HTTP 503". A publish that failed has no worker.
@@ -121,7 +137,7 @@ fn meaning(state: State) -> &'static str {
         State::Held => "the coordinator keeps it back for now",
         State::Running => "a worker has it",
         State::Done => "it is refused as a duplicate while it is fresh",
-        State::Dead => "it was given up on, and is refused as a duplicate",
+        State::Dead => "it was given up on, and is refused as a duplicate while it is fresh",
     }
 }
 

@@ -99,9 +99,10 @@ impl Channel {
         self.write(messages, None).await.map(drop)
     }
 
-    /// Frees the returned messages, which lapin keeps for a channel that has no confirms.
-    pub fn forget_returns(&self) {
-        self.inner.wait_for_confirms().now_or_never();
+    /// The returned messages, which lapin keeps for a channel that has no confirms.
+    pub fn take_returns(&self) -> Vec<Delivery> {
+        let returns = self.inner.wait_for_confirms().now_or_never().and_then(lapin::Result::ok);
+        returns.into_iter().flatten().map(|returned| returned.delivery.into()).collect()
     }
 
     /// Publishes as mandatory, and waits for each message's outcome. Only one such call may be in

@@ -31,6 +31,7 @@ pub(crate) struct Message {
 pub(crate) struct Delivery {
     pub tag: u64,
     pub body: Vec<u8>,
+    pub is_redelivered: bool,
     exchange: ShortString,
     routing_key: ShortString,
     pub(super) properties: BasicProperties,
@@ -142,6 +143,10 @@ impl Delivery {
         self.header("x-stream-offset")?.as_long_long_int()?.try_into().ok()
     }
 
+    pub fn has_header(&self, name: &str) -> bool {
+        self.header(name).is_some()
+    }
+
     pub fn text_header(&self, name: &str) -> Option<&str> {
         str::from_utf8(self.header(name)?.as_long_string()?.as_bytes()).ok()
     }
@@ -161,6 +166,7 @@ impl From<lapin::message::Delivery> for Delivery {
         Delivery {
             tag: delivery.delivery_tag,
             body: delivery.data,
+            is_redelivered: delivery.redelivered,
             exchange: delivery.exchange,
             routing_key: delivery.routing_key,
             properties: delivery.properties,

@@ -118,6 +118,21 @@ pub(crate) async fn declare(connection: &Connection, namespace: &Namespace) -> R
     Ok(())
 }
 
+/// A kind's queue, and the exchange of the same name through which takers get its jobs.
+pub(crate) async fn declare_kind(connection: &Connection, queue: &Queue) -> Result<()> {
+    ensure(connection, queue).await?;
+    connection.channel().await?.declare_exchange(&queue.name, ExchangeKind::Direct).await
+}
+
+pub(crate) async fn delete_kind(
+    channel: &Channel,
+    namespace: &Namespace,
+    kind: &str,
+) -> Result<()> {
+    channel.delete_queue(&namespace.work_queue(kind)).await?;
+    channel.delete_exchange(&namespace.work_queue(kind)).await
+}
+
 /// A gate's queues, each behind a fanout exchange of its name. Unless the gate `is_open`, its own
 /// exchange is deleted instead.
 pub(crate) async fn declare_gate(

@@ -78,7 +78,7 @@ impl Testbed {
         };
         self.channel = self.connection.channel().await?;
         self.remove_bare().await?;
-        self.channel.delete_queue(&self.namespace.work_queue(WORKER)).await?;
+        topology::delete_kind(&self.channel, &self.namespace, WORKER).await?;
         topology::delete(&self.channel, &self.namespace).await?;
         self.connection.close().await;
         Ok(served?)

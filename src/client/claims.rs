@@ -45,7 +45,8 @@ pub struct Duplicate {
 pub enum Receipt {
     /// The report is recorded.
     Recorded,
-    /// The report is recorded, but its result was over 64 KiB or 62 levels deep, and is not kept.
+    /// The report is recorded, but its result is not kept: it was over 64 KiB or 62 levels deep, or
+    /// could not be written as JSON.
     ResultDropped,
     /// The work has been claimed again or cancelled since, so nothing changed.
     Stale,
@@ -89,8 +90,8 @@ impl Client {
             Some((stream::iter(replies.next().await?), replies))
         });
         let client = self.clone();
-        Box::pin(replies.flatten()).map(move |Reply { number, answer, guard }| {
-            (number, answer.and_then(|answer| client.verdict(answer.into(), guard)))
+        Box::pin(replies.flatten()).map(move |Reply { number, answer, guard, .. }| {
+            (number, answer.and_then(|answer| client.verdict(answer, guard)))
         })
     }
 
@@ -107,7 +108,7 @@ impl Client {
         token: Option<Token>,
         result: impl Serialize,
     ) -> Result<Receipt> {
-        Receipt::read(self.call(Sendable::of(result)?.done(Some(encode(job)), None, token)).await?)
+        Receipt::read(self.call(Sendable::of(result).done(Some(encode(job)), None, token)).await?)
     }
 
     /// Marks many works as done. If one is refused, the others still count.

@@ -82,8 +82,8 @@ impl Client {
     }
 
     /// A clone whose [`request`](Client::request) and [`submit`](Client::submit) wait this long
-    /// behind another caller's claim, and whose [`result`](Client::result) waits this long for an
-    /// ending. Zero is allowed. Default: 60 s.
+    /// behind another caller's claim, and whose [`result`](Client::result) and
+    /// [`take`](Client::take) wait this long for an ending or a job. Zero is allowed. Default: 60 s.
     #[must_use]
     pub fn with_wait(&self, wait: Duration) -> Client {
         Client { wait: Some(wait.into()), ..self.clone() }
@@ -94,6 +94,11 @@ impl Client {
     pub async fn close(&self) {
         self.shared.closing.cancel();
         self.shared.closed.cancelled().await;
+    }
+
+    /// A clone whose calls wait out any outage.
+    pub(crate) fn with_no_timeout(&self) -> Client {
+        Client { timeout: Timeout::Never, ..self.clone() }
     }
 
     pub(crate) fn namespace(&self) -> &Namespace {

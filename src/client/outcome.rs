@@ -3,6 +3,7 @@
 use std::{error::Error as StdError, fmt, time::Duration};
 
 use serde::Serialize;
+use serde_value::{Value, to_value};
 
 use super::ClaimGuard;
 use crate::protocol::{Call, Job, Json, Key, Span, Token, clip, depth, limits};
@@ -33,6 +34,7 @@ enum Kind {
 pub struct Failure {
     error: String,
     is_permanent: bool,
+    default_attempts: Option<u32>,
 }
 
 impl Outcome {
@@ -42,14 +44,14 @@ impl Outcome {
     }
 
     /// The work is done, with a result for [`Client::result`](super::Client::result), a chain's
-    /// next step or a group's callback. Past 64 KiB of JSON the result is dropped, and reading
-    /// it is an [error](super::Error::ResultDropped).
+    /// next step or a group's callback. A result that JSON cannot hold, such as `NaN`, or that is
+    /// past 64 KiB is dropped, and reading it is an [error](super::Error::ResultDropped).
     ///
     /// # Errors
     ///
-    /// If the result cannot be written as JSON.
+    /// Never, since a failure would repeat the work. It gives a `Result` for a handler to return.
     pub fn done_with(result: impl Serialize) -> Result<Outcome, Failure> {
-        Ok(Outcome(Kind::Done { result: Sendable::of(result)?, fresh_for: None }))
+        Ok(Outcome(Kind::Done { result: Sendable::of(result), fresh_for: None }))
     }
 
     /// The other side said to slow down. The job's whole lane pauses, and no attempt is spent.
@@ -104,7 +106,7 @@ impl Outcome {
         Outcome(Kind::Done { result: Sendable::Dropped, fresh_for: None })
     }
 
-    /// The job is held, and its lane is paused until an operator resumes it.
+    /// The job is held, and its kind's jobs in its lane are paused until an operator resumes the lane.
     pub(crate) fn paused(reason: &str) -> Outcome {
         Outcome(Kind::Paused { reason: reason.to_owned() })
     }
@@ -120,8 +122,8 @@ impl Outcome {
     }
 }
 
-/// A result as `done` can carry it. One that is too large or too deep would get its whole report
-/// refused, so it is dropped here.
+/// A result as `done` can carry it. One that is too large, too deep or not JSON would cost the work
+/// its report, so it is dropped here.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Sendable {
     Kept(Option<Json>),
@@ -129,12 +131,18 @@ pub(super) enum Sendable {
 }
 
 impl Sendable {
-    pub fn of(result: impl Serialize) -> serde_json::Result<Sendable> {
-        let result = Json::encode(&result)?;
-        if result.len() > limits::RESULT_BYTES || depth(result.text()) > limits::RESULT_DEPTH {
-            return Ok(Sendable::Dropped);
+    pub fn of(result: impl Serialize) -> Sendable {
+        let fits = |json: &Json| {
+            json.len() <= limits::RESULT_BYTES && depth(json.text()) <= limits::RESULT_DEPTH
+        };
+        // serde_json writes a number that is not finite as `null`.
+        let has_lost_number = |json: &Json| {
+            json.text().contains("null") && to_value(&result).is_ok_and(|it| !is_finite(&it))
+        };
+        match Json::encode(&result).ok().filter(|json| fits(json) && !has_lost_number(json)) {
+            Some(json) => Sendable::Kept((json.text() != "null").then_some(json)),
+            None => Sendable::Dropped,
         }
-        Ok(Sendable::Kept((result.text() != "null").then_some(result)))
     }
 
     pub fn done(self, job: Option<Json>, key: Option<Key>, token: Option<Token>) -> Call {
@@ -146,7 +154,24 @@ impl Sendable {
     }
 }
 
+fn is_finite(value: &Value) -> bool {
+    match value {
+        Value::F32(number) => number.is_finite(),
+        Value::F64(number) => number.is_finite(),
+        Value::Option(Some(inner)) | Value::Newtype(inner) => is_finite(inner),
+        Value::Seq(items) => items.iter().all(is_finite),
+        Value::Map(fields) => fields.values().all(is_finite),
+        _ => true,
+    }
+}
+
 impl Failure {
+    /// Gives a job that sets no `attempts` this many.
+    #[cfg(feature = "cli")]
+    pub(crate) fn with_default_attempts(self, attempts: u32) -> Failure {
+        Failure { default_attempts: Some(attempts), ..self }
+    }
+
     /// A failure that no retry would mend. The job is dead at once.
     pub fn permanent(error: impl Into<Failure>) -> Failure {
         Failure { is_permanent: true, ..error.into() }
@@ -169,7 +194,8 @@ impl<E: Into<Box<dyn StdError + Send + Sync>>> From<E> for Failure {
                 text.extend([": ", &cause]);
             }
         }
-        Failure { error: clip(&text, limits::ERROR_BYTES).to_owned(), is_permanent: false }
+        let error = clip(&text, limits::ERROR_BYTES).to_owned();
+        Failure { error, is_permanent: false, default_attempts: None }
     }
 }
 
@@ -195,16 +221,28 @@ impl ClaimGuard {
                 result.done(job, key, Some(token))
             }
             Ok(Kind::Throttled { retry_after }) => {
-                Call::Throttled { job, key, token, retry_after, pause: None }
+                Call::Throttled { job, key, token, retry_after, pause: None, kind_only: None }
             }
             #[cfg(feature = "cli")]
             Ok(Kind::Paused { reason }) => {
-                Call::Throttled { job, key, token, retry_after: None, pause: Some(reason) }
+                let (pause, kind_only) = (Some(reason), Some(true));
+                Call::Throttled { job, key, token, retry_after: None, pause, kind_only }
             }
             Ok(Kind::Released) => self.release(),
-            Err(Failure { error, is_permanent }) => {
-                Call::Fail { job, key, token, error, permanent: is_permanent.then_some(true) }
+            Err(Failure { error, is_permanent, default_attempts }) => {
+                let permanent = is_permanent.then_some(true);
+                Call::Fail { job, key, token, error, permanent, default_attempts }
             }
         }
     }
+}
+
+#[test]
+fn a_result_that_json_cannot_hold_is_dropped_and_fails_nothing() {
+    let by_pair = std::collections::BTreeMap::from([((1, 2), 3)]);
+    let results =
+        [Sendable::of(f64::NAN), Sendable::of([Some((f32::INFINITY,))]), Sendable::of(&by_pair)];
+    assert!(results.iter().all(|result| *result == Sendable::Dropped));
+    assert_eq!(Sendable::of([None, Some(1.5)]), Sendable::Kept(Some(Json::of(&(None::<u8>, 1.5)))));
+    assert!(Outcome::done_with(by_pair).unwrap().is_done());
 }

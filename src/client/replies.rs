@@ -59,9 +59,13 @@ impl Client {
     }
 
     pub(super) async fn call_for_claim(&self, call: Call) -> Result<(Answer, Option<ClaimGuard>)> {
+        let reply = self.reply_to(call).await?;
+        Ok((reply.answer?, reply.guard))
+    }
+
+    pub(super) async fn reply_to(&self, call: Call) -> Result<Reply> {
         let replies = Replies::to(vec![call], self).next().await;
-        let reply = replies.and_then(|mut replies| replies.pop()).ok_or(Error::Closed)?;
-        Ok((reply.answer?.into(), reply.guard))
+        replies.and_then(|mut replies| replies.pop()).ok_or(Error::Closed)
     }
 
     /// For a call whose only good answer is `ok`.
@@ -80,7 +84,7 @@ impl Client {
         while let Some(some) = replies.next().await {
             for Reply { number, answer, .. } in some {
                 if let Some(place) = all.get_mut(number) {
-                    *place = Some(read(answer?.into()));
+                    *place = Some(read(answer?));
                 }
             }
         }

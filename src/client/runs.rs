@@ -1,4 +1,4 @@
-//! `start` and its reports, for programs that consume a queue themselves.
+//! `take`, `start` and their reports, for programs that run jobs without a [`Worker`](crate::Worker).
 
 use std::fmt;
 
@@ -6,8 +6,9 @@ use serde::Deserialize;
 
 use super::{
     ClaimGuard, Client, Error, Failure, Outcome, Receipt, Result, encode, error::required,
+    tracker::lock,
 };
-use crate::protocol::{Call, Job, Json, Key, State, Status, Token};
+use crate::protocol::{Answer, Call, ErrorCode, Job, Json, Key, State, Status, TakenRun, Token};
 
 /// The answer to [`Client::start`].
 #[derive(Debug)]
@@ -31,6 +32,49 @@ pub struct Lease {
 }
 
 impl Client {
+    /// Claims up to `count` jobs of a kind, as soon as any may start. It gives none if none could
+    /// within the [wait](Client::with_wait). A [`Worker`](crate::Worker) does this for you.
+    ///
+    /// ```no_run
+    /// # async fn example(client: warrener::Client) -> Result<(), warrener::Error> {
+    /// for lease in client.take("thumbnails", 10).await? {
+    ///     println!("{}", lease.job()?.url);
+    ///     lease.report(Ok(warrener::Outcome::done())).await?;
+    /// }
+    /// # Ok(()) }
+    /// ```
+    pub async fn take(&self, worker: &str, count: u32) -> Result<Vec<Lease>> {
+        let call =
+            Call::Take { worker: worker.into(), count: Some(count), early: None, wait: self.wait };
+        let mut reply = self.reply_to(call.clone()).await?;
+        if reply.answer.as_ref().is_ok_and(|answer| answer.code == Some(ErrorCode::NotBound)) {
+            self.bind(worker).await?;
+            reply = self.reply_to(call).await?;
+        }
+        let lease = |(TakenRun { attempt, crashes, .. }, guard)| Lease {
+            guard,
+            attempt,
+            crashes,
+            client: self.clone(),
+        };
+        match reply.answer? {
+            Answer { status: Status::Ok | Status::Timeout, .. } => {
+                Ok(reply.runs.into_iter().map(lease).collect())
+            }
+            answer => Err(Error::unexpected(answer)),
+        }
+    }
+
+    /// Makes this connection one that may `take` jobs of the kind.
+    pub(crate) async fn bind(&self, worker: &str) -> Result<()> {
+        let exchange =
+            required(self.call_ok(Call::Declare { worker: worker.into() }).await?.queue)?;
+        let connection = self.shared.connection.borrow().clone();
+        let connection = connection.ok_or_else(|| self.shared.why_unanswered())?;
+        let reply_queue = lock(&self.shared.reply_queue).clone();
+        Ok(connection.channel().await?.bind(&reply_queue, &exchange, &reply_queue).await?)
+    }
+
     /// Asks to run a job that you took from a queue yourself. A [`Worker`](crate::Worker) does
     /// this for you. A job that the coordinator did not publish as JSON must name its
     /// [`queue`](Job::queue), so that it can be published again.
@@ -86,6 +130,11 @@ impl Lease {
         let receipt = Receipt::read(self.client.call(self.guard.report(ended)).await?)?;
         self.guard.settle();
         Ok(receipt)
+    }
+
+    /// The job that it is for.
+    pub fn job(&self) -> Result<Job> {
+        Job::from_delivery(self.guard.job.text().as_bytes())
     }
 
     /// The work's key.

@@ -19,7 +19,7 @@ use crate::{
     amqp::{
         self, Channel, Confirmation, Connection, Consume, Consumer, Message, ReadLimits, Retry,
     },
-    protocol::Namespace,
+    protocol::{Namespace, Sequence},
 };
 
 const REPLY_QUEUE_BYTES: u32 = 256 << 20;
@@ -53,6 +53,7 @@ impl Session {
         channel.declare_exclusive(&reply_queue, REPLY_QUEUE_BYTES).await?;
         let how = Consume { queue: &reply_queue, tag: &shared.name, ..Consume::default() };
         let answers = channel.consume(how).await?;
+        lock(&shared.reply_queue).clone_from(&reply_queue);
         shared.connection.send_replace(Some(connection.clone()));
         let writer = Writer { connection, reply_queue, calls: None, admin_calls: None };
         Ok(Session { answers, writer })
@@ -132,7 +133,7 @@ impl Writer {
                 biased;
                 Ok(()) = returns.changed() => {
                     shared.tracker.on_returned(&returns.borrow_and_update());
-                    self.calls.iter().for_each(Channel::forget_returns);
+                    self.calls.iter().for_each(|channel| drop(channel.take_returns()));
                 }
                 _ = ticks.tick() => shared.tracker.resend(RESEND_AFTER, Instant::now()),
                 message = shared.tracker.await_message() => self.publish(shared, &message).await?,
@@ -168,7 +169,9 @@ impl Writer {
         };
         let Some(body) = shared.tracker.send(message, Instant::now()) else { return Ok(()) };
         let routing_key = message.fast.as_deref().unwrap_or(Namespace::RPC);
+        let sequence = message.sequence.iter().map(|it| (Sequence::HEADER.into(), it.to_string()));
         let message = Message {
+            headers: sequence.collect(),
             reply_to: Some(self.reply_queue.clone()),
             correlation_id: Some(message.id.to_string()),
             mandatory: message.fast.is_some(),

@@ -23,6 +23,8 @@ pub(super) struct Shared {
     pub name: String,
     pub tracker: Tracker,
     pub connection: watch::Sender<Option<Arc<Connection>>>,
+    /// That of the newest connection.
+    pub reply_queue: Mutex<String>,
     /// Why there is no connection.
     pub outage: Mutex<Option<Error>>,
     pub was_answered: AtomicBool,
@@ -36,8 +38,9 @@ impl Shared {
             broker,
             namespace,
             name,
-            tracker: Tracker::new(),
+            tracker: Tracker::new(fastrand::u128(..)),
             connection: watch::Sender::new(None),
+            reply_queue: Mutex::default(),
             outage: Mutex::default(),
             was_answered: AtomicBool::new(false),
             closing: CancellationToken::new(),

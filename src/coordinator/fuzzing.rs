@@ -22,6 +22,7 @@ pub fn calls(bytes: &[u8]) {
             reply_to: Some("warrener.reply.a".into()),
             correlation_id: None,
             is_admin: true,
+            ..Envelope::default()
         };
         rules.apply(Input::Calls(envelope, Some(body)), now);
         for effect in rules.end_turn(now).effects {
@@ -63,6 +64,7 @@ fn the_targets_take_their_seeds() {
     message(b"\x20\0\0\0\0\x09\x02idS\0\0\0\x01a");
     let mut records = include_str!("../../tests/fixtures/journal-v1.hex")
         .lines()
-        .chain(include_str!("../../tests/fixtures/journal-v2.hex").lines());
+        .chain(include_str!("../../tests/fixtures/journal-v2.hex").lines())
+        .chain(include_str!("../../tests/fixtures/journal-v3.hex").lines());
     assert!(records.all(|line| hex::decode(line).map(|framed| record(&framed[7..])).is_ok()));
 }

@@ -113,7 +113,7 @@ fn start_dashboard(fleet: &Fleet, screen: &Screen) -> Result<Port> {
 async fn remove_namespace(Fleet { broker, namespace, .. }: &Fleet) -> Result<()> {
     let connection = broker.connect("demo", ReadLimits::BY_PREFETCH).await?;
     let channel = connection.channel().await?;
-    channel.delete_queue(&namespace.work_queue(crawler::KIND)).await?;
+    topology::delete_kind(&channel, namespace, crawler::KIND).await?;
     channel.delete_queue(&format!("{namespace}.{}", scenario::OWN_QUEUE)).await?;
     topology::delete(&channel, namespace).await?;
     connection.close().await;

@@ -6,9 +6,11 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Counts, Each, ErrorCode, FlowState, Json, Key, Refusal, State, Time, Token,
-    listing::{Attempt, Setback},
+    listing::{Attempt, FirstJob, Setback},
     state::AnyState,
 };
+
+pub(super) const BUSY: &str = "another caller is still enqueueing this work; submit it again";
 
 /// An answer. Which fields it has depends on the call and the status.
 #[serde_with::skip_serializing_none]
@@ -23,6 +25,8 @@ pub(crate) struct Answer {
     pub crashes: Option<u32>,
     /// For a job with no ticket: the same on every retry, and new when the work is done afresh.
     pub acceptance: Option<Token>,
+    /// What `take` has claimed.
+    pub runs: Option<Vec<TakenRun>>,
     pub since: Option<Time>,
     pub until: Option<Time>,
     pub fresh_until: Option<Time>,
@@ -32,6 +36,8 @@ pub(crate) struct Answer {
     pub queue: Option<String>,
     /// Why a work is held.
     pub reason: Option<String>,
+    /// In an ordered lane, the job that this one waits behind.
+    pub behind: Option<Box<FirstJob>>,
     pub setbacks: Option<Vec<Setback>>,
     pub attempts: Option<Vec<Attempt>>,
     pub result: Option<Json>,
@@ -63,6 +69,23 @@ pub(crate) struct Answer {
     pub index: Option<u32>,
 }
 
+/// A job with the claim to run it.
+#[serde_with::skip_serializing_none]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+pub(crate) struct TakenRun {
+    pub key: Key,
+    pub token: Token,
+    pub attempt: u32,
+    pub crashes: u32,
+    /// For a job with no ticket: the same on every retry, and new when the work is done afresh.
+    pub acceptance: Option<Token>,
+    /// It was claimed before the worker had a slot for it.
+    pub early: Option<bool>,
+    pub job: Json,
+}
+
+// The journal stores these by position, so a new one goes last.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
@@ -98,6 +121,29 @@ impl Answer {
         Answer { state: Some(state.into()), ..self }
     }
 
+    /// Why the call, or any part of it, has had no effect.
+    pub fn refusal(&self) -> Option<String> {
+        match (self.status, &self.each) {
+            (Status::Error, _) => self.message.clone(),
+            (Status::Timeout, _) if self.state == Some(AnyState::Requested) => Some(BUSY.into()),
+            (_, each) => each.as_ref()?.refusal(),
+        }
+    }
+
+    /// The run that a `start` for this job was granted.
+    pub fn run_of(&self, job: Json) -> Option<TakenRun> {
+        let (key, token, attempt, crashes) = (self.key?, self.token?, self.attempt?, self.crashes?);
+        Some(TakenRun {
+            key,
+            token,
+            attempt,
+            crashes,
+            acceptance: self.acceptance,
+            early: None,
+            job,
+        })
+    }
+
     pub fn work_state(&self) -> Option<State> {
         State::ALL.into_iter().find(|&state| self.state == Some(state.into()))
     }
@@ -111,5 +157,13 @@ impl Answer {
 impl From<Refusal> for Answer {
     fn from(Refusal { code, message }: Refusal) -> Answer {
         Answer { code: Some(code), message: Some(message), ..Answer::new(Status::Error) }
+    }
+}
+
+/// As `start` answers it, whose caller has the job already.
+impl From<TakenRun> for Answer {
+    fn from(TakenRun { key, token, attempt, crashes, acceptance, .. }: TakenRun) -> Answer {
+        let (token, attempt, crashes) = (Some(token), Some(attempt), Some(crashes));
+        Answer { token, attempt, crashes, acceptance, ..Answer::about(Status::Run, key) }
     }
 }

@@ -120,13 +120,15 @@ calls! {
     "declare" => Declare { worker: String }
     "hello" => Hello { worker: String, process: String, concurrency: Option<u32> }
     "submit" => Submit { job: Json, wait: Option<Span> }
+    "take" => Take { worker: String, count: Option<u32>, early: Option<u32>, wait: Option<Span> }
     "start" => Start { job: Json, keep: Option<bool>, early: Option<bool> }
     "throttled" => Throttled {
         job: Option<Json>, key: Option<Key>, token: Token, retry_after: Option<Json>,
-        pause: Option<String>
+        pause: Option<String>, kind_only: Option<bool>
     }
     "fail" => Fail {
-        job: Option<Json>, key: Option<Key>, token: Token, error: String, permanent: Option<bool>
+        job: Option<Json>, key: Option<Key>, token: Token, error: String, permanent: Option<bool>,
+        default_attempts: Option<u32>
     }
     "result" => Result { job: Json, wait: Option<Span> }
     "cancel" => Cancel { job: Json }
@@ -236,13 +238,27 @@ impl Call {
             || self.op().starts_with("list_")
     }
 
+    /// Whether a second copy of it may be applied: it only reads, or it gets the same claim again.
+    pub fn is_safe_to_repeat(&self) -> bool {
+        use Call::*;
+        let is_claim =
+            matches!(self, Request { .. } | Start { .. } | Take { count: None | Some(1..), .. });
+        let is_query = matches!(
+            self,
+            Result { .. } | Inspect { .. } | Ping {} | Stats {} | Flow { .. } | Members { .. }
+        );
+        let is_listing = matches!(self, Status {}) || self.op().starts_with("list_");
+        is_claim || is_query || is_listing || matches!(self, Declare { .. } | Hello { .. })
+    }
+
     /// Whether it must be sent alone: a batch of pages, or of lists, would have no useful bound.
     pub fn is_lone(&self) -> bool {
-        self.is_admin()
-            || matches!(
-                self,
-                Call::Members { .. } | Call::SubmitUrls { .. } | Call::DoneUrls { .. }
-            )
+        self.is_admin() || self.is_list() || matches!(self, Call::Members { .. })
+    }
+
+    /// Whether it stands for a call for each of a list of URLs.
+    pub fn is_list(&self) -> bool {
+        matches!(self, Call::SubmitUrls { .. } | Call::DoneUrls { .. })
     }
 }
 

@@ -6,7 +6,7 @@ use std::{
 };
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use super::{
     Json, Key, Refusal, Span, Time, clip,
@@ -39,10 +39,15 @@ pub struct Job {
     /// Any text that names the thing: a URL, or `invoice:42`.
     pub url: String,
     /// The kind of worker that does it.
-    #[serde(default = "default_worker", skip_serializing_if = "is_default_worker")]
+    #[serde(default = "default_worker", deserialize_with = "worker_or_null")]
+    #[serde(skip_serializing_if = "is_default_worker")]
     pub worker: String,
     /// What is done to it, where one kind of worker does several things.
-    #[serde(default, skip_serializing_if = "String::is_empty")]
+    #[serde(
+        default,
+        deserialize_with = "default_if_null",
+        skip_serializing_if = "String::is_empty"
+    )]
     pub processor: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) exact: Option<bool>,
@@ -114,7 +119,11 @@ pub struct Raw {
     body: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) content_type: Option<String>,
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    #[serde(
+        default,
+        deserialize_with = "default_if_null",
+        skip_serializing_if = "BTreeMap::is_empty"
+    )]
     pub(crate) headers: BTreeMap<String, String>,
 }
 
@@ -124,6 +133,18 @@ const FIELDS: &str = "url worker processor exact payload fresh_for lane delay at
 
 fn default_worker() -> String {
     "default".into()
+}
+
+fn worker_or_null<'de, D: Deserializer<'de>>(from: D) -> Result<String, D::Error> {
+    Ok(Option::deserialize(from)?.unwrap_or_else(default_worker))
+}
+
+pub(crate) fn default_if_null<'de, D, T>(from: D) -> Result<T, D::Error>
+where
+    D: Deserializer<'de>,
+    T: Default + Deserialize<'de>,
+{
+    Ok(Option::deserialize(from)?.unwrap_or_default())
 }
 
 fn is_default_worker(worker: &str) -> bool {
@@ -463,6 +484,16 @@ pub(crate) fn check_worker(worker: &str) -> Result<(), Refusal> {
         return Err(Refusal::bad("`worker` names a queue, so use 1 to 100 of A-Z a-z 0-9 _ . -"));
     }
     Ok(())
+}
+
+#[test]
+fn a_null_field_is_as_if_it_were_left_out() {
+    for field in FIELDS.split(' ').skip(1) {
+        let json = Json::from_text(format!(r#"{{"url":"a","{field}":null}}"#)).unwrap();
+        assert_eq!(Job::parse(&json), Ok(Job::new("a")), "{field}");
+        let label = super::Label::of(&json);
+        assert_eq!([label.url, label.worker, label.processor], ["a", "default", ""], "{field}");
+    }
 }
 
 #[test]

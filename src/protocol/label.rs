@@ -2,26 +2,36 @@
 
 use std::borrow::Cow;
 
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer, de::IgnoredAny};
 
-use super::{Json, Span, Time, web::WebAddress};
+use super::{Json, Span, Time, json::Text, web::WebAddress};
 
 #[derive(Default, Deserialize)]
 pub(crate) struct Label<'a> {
     #[serde(borrow)]
     pub url: Cow<'a, str>,
-    #[serde(borrow, default = "default_worker")]
+    #[serde(borrow, default = "default_worker", deserialize_with = "worker_or_null")]
     pub worker: Cow<'a, str>,
-    #[serde(borrow, default)]
+    #[serde(borrow, default, deserialize_with = "text_or_null")]
     pub processor: Cow<'a, str>,
     pub exact: Option<bool>,
     lane: Option<String>,
     delay: Option<Span>,
     at: Option<Time>,
+    pub run_for: Option<Span>,
+    pub ticket: Option<IgnoredAny>,
 }
 
 fn default_worker() -> Cow<'static, str> {
     "default".into()
+}
+
+fn worker_or_null<'de, D: Deserializer<'de>>(from: D) -> Result<Cow<'de, str>, D::Error> {
+    Ok(Option::<Text<'de>>::deserialize(from)?.map_or(default_worker(), |text| text.0))
+}
+
+fn text_or_null<'de, D: Deserializer<'de>>(from: D) -> Result<Cow<'de, str>, D::Error> {
+    Ok(Option::<Text<'de>>::deserialize(from)?.map(|text| text.0).unwrap_or_default())
 }
 
 impl<'a> Label<'a> {

@@ -29,6 +29,9 @@ pub struct Overview {
     /// The queues that most of those wait for.
     #[serde(default)]
     pub queues: Vec<Queue>,
+    /// The kinds that have jobs waiting, and no worker.
+    #[serde(default)]
+    pub unserved: Vec<Unserved>,
     pub stored_bytes: u64,
     pub max_stored_bytes: u64,
     /// Absent works that are still stored, so that a late copy of their job does not run.
@@ -56,6 +59,12 @@ pub struct Queue {
     pub queued: u64,
     /// Those whose lane is paused or limited.
     pub held: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Unserved {
+    pub worker: String,
+    pub waiting: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -87,6 +96,20 @@ pub struct Totals {
     pub throttled: u64,
     pub dead: u64,
     pub deaths: u64,
+}
+
+/// The job that an ordered lane's other jobs wait behind.
+#[skip_serializing_none]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+pub struct FirstJob {
+    pub key: Key,
+    pub url: String,
+    pub worker: String,
+    pub state: State,
+    /// As `inspect` gives it.
+    pub reason: Option<String>,
+    pub until: Option<Time>,
 }
 
 /// A run that did not end in `done`.
@@ -140,6 +163,10 @@ pub struct Lane {
     pub on_trial: bool,
     /// The queues whose jobs keep failing. The breaker stops only those.
     pub failing: Option<Vec<String>>,
+    /// The queues whose jobs a worker has paused until `resume`. Those of other queues go on.
+    pub paused_queues: Option<Vec<String>>,
+    /// In an ordered lane, the job that the others wait behind.
+    pub behind: Option<FirstJob>,
     /// Why one of its limits cannot be kept.
     pub warning: Option<String>,
 }
@@ -202,7 +229,7 @@ pub struct Worker {
     pub delayed: u64,
     pub running: u64,
     pub dead: u64,
-    /// Of its work queue, by the broker's count.
+    /// Those of its work queue, and the callers that take its jobs.
     pub consumers: Option<u32>,
     pub oldest_wait: Option<Span>,
     /// Per second, over the last minute.

@@ -24,6 +24,8 @@ pub enum ErrorCode {
     Full,
     /// The job's lane has accepted as many new jobs as its budget allows.
     OverBudget = 8,
+    /// `take` from a caller whose reply queue is not bound to the kind's exchange.
+    NotBound,
     /// A code from a newer coordinator.
     #[serde(other)]
     #[doc(hidden)]

@@ -38,6 +38,7 @@ pub enum FlowState {
 }
 
 /// The field `state`, which speaks of a work or of a flow.
+// The journal stores these by position, so a new one goes last.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]

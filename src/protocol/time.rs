@@ -7,7 +7,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use jiff::{SignedDuration, SpanRelativeTo, Timestamp};
+use jiff::{SignedDuration, SpanRelativeTo, Timestamp, fmt::temporal::Pieces};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 /// Milliseconds since 1970. RFC 3339 in JSON, a number in the journal.
@@ -130,9 +130,13 @@ impl FromStr for Time {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Time, String> {
-        text.parse::<Timestamp>()
-            .map(Time::from)
-            .map_err(|_| "expected an RFC 3339 time, such as \"2030-01-31T08:00:00Z\"".into())
+        text.parse::<Timestamp>().map(Time::from).map_err(|_| {
+            let is_well_formed = Pieces::parse(text).is_ok_and(|pieces| pieces.offset().is_some());
+            match is_well_formed {
+                true => format!("a time can be at most {:.0}", Timestamp::MAX),
+                false => "expected an RFC 3339 time, such as \"2030-01-31T08:00:00Z\"".into(),
+            }
+        })
     }
 }
 
@@ -142,6 +146,9 @@ impl FromStr for Span {
     fn from_str(text: &str) -> Result<Span, String> {
         let seconds = text.parse().ok().or_else(|| {
             let span: jiff::Span = text.parse().ok()?;
+            // A year counts as in the limit of 100 years. A month has no such length.
+            let days = i64::from(span.get_years()) * 365 + i64::from(span.get_days());
+            let span = span.years(0).try_days(days).ok()?;
             let duration = span.to_duration(SpanRelativeTo::days_are_24_hours()).ok()?;
             Some(duration.as_secs_f64())
         });
@@ -149,7 +156,8 @@ impl FromStr for Span {
     }
 }
 
-const A_DURATION: &str = "a duration: seconds, or text such as \"500ms\", \"15m\" or \"14d\"";
+const A_DURATION: &str =
+    "a duration of up to 100 years: seconds, or text such as \"500ms\", \"15m\" or \"14d\"";
 
 impl Serialize for Time {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
@@ -232,6 +240,17 @@ mod tests {
         for bad in ["-1", "1e30", "\"-5m\"", "\"NaN\"", "\"soon\"", "\"1 month\"", "true"] {
             assert_eq!(read(bad), None, "{bad}");
         }
+    }
+
+    #[test]
+    fn a_time_or_a_duration_past_its_limit_is_told_the_limit() {
+        assert_eq!("100y".parse(), Ok(Span::MAX));
+        for long in ["101y", "36501d", "1e30", "99999y"] {
+            assert!(long.parse::<Span>().unwrap_err().contains("100 years"), "{long}");
+        }
+        let refusal = |text: &str| text.parse::<Time>().unwrap_err();
+        assert_eq!(refusal("9999-12-31T00:00:00Z"), "a time can be at most 9999-12-30T22:00:00Z");
+        assert!(refusal("2030-01-31T08:00:00").contains("RFC 3339"));
     }
 
     #[test]

@@ -63,6 +63,12 @@ pub enum Entry {
         until: Option<Time>,
     },
     Lane(Lane),
+    /// A lane's jobs in one queue, paused until `resume`.
+    PausedQueue {
+        lane: String,
+        queue: String,
+        reason: String,
+    },
     Schedule(Schedule),
     Flow(Flow),
     /// Last to first, so that a chain's later steps are there before an earlier one can end.

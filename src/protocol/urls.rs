@@ -3,7 +3,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Answer, Job, Json, Key, State, Status, Time};
+use super::{Answer, Job, Json, Key, State, Status, Time, answer::BUSY};
 
 /// The letter of a `duplicate` in each state. Its capital is that of an `accepted`.
 const STATES: [(State, char); 5] = [
@@ -50,6 +50,12 @@ impl Each {
         self.errors.extend((letter == ERROR).then(|| answer.clone()));
         self.fresh_until.extend(answer.fresh_until.filter(|_| letter == 'd').map(|time| time.0));
         letter != ASK_ALONE
+    }
+
+    /// Why the first URL that had no effect had none.
+    pub(super) fn refusal(&self) -> Option<String> {
+        let busy = || self.letters.contains(ASK_ALONE).then(|| BUSY.into());
+        self.errors.first().and_then(Answer::refusal).or_else(busy)
     }
 
     /// `None` for a URL that needs a call of its own.

@@ -24,16 +24,12 @@ impl<Purpose> Calls<Purpose> {
         Calls { purposes: HashMap::new(), unposted: Vec::new(), posted: 0, reply_to, replies }
     }
 
-    pub fn next_number(&self) -> usize {
-        self.posted + self.unposted.len()
-    }
-
     pub fn make(&mut self, call: Call, purpose: Purpose) {
-        self.purposes.insert(self.next_number(), purpose);
+        self.purposes.insert(self.posted + self.unposted.len(), purpose);
         self.unposted.push(call);
     }
 
-    /// Posts all at once, so that reports share a message with the starts that refill their slots.
+    /// Posts all at once, so that reports share a message with the call that refills their slots.
     pub fn post(&mut self, client: &Client) {
         let (first, count) = (self.posted, self.unposted.len());
         if count > 0 {

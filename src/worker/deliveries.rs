@@ -1,4 +1,4 @@
-//! Deliveries from a work queue, and their acks.
+//! Deliveries from a queue of the user's own, and their acks.
 //!
 //! Fetching ahead keeps a worker busy when jobs are quick, and keeps jobs from idle workers when
 //! they are slow. So the prefetch is one delivery per free slot until jobs prove quick, and a
@@ -37,20 +37,9 @@ pub(super) struct DeliveryId {
 pub(super) struct Demand {
     pub slots: usize,
     pub free: usize,
-    /// How many jobs it would claim beyond its slots.
-    pub ahead: usize,
     pub starting: usize,
     pub reporting: usize,
     pub is_closing: bool,
-}
-
-impl Demand {
-    /// A job that is claimed early is unacked until its report is answered. Changing the prefetch
-    /// takes a new consumer, so it goes up in large steps.
-    fn quick_prefetch(self) -> usize {
-        let ahead = if self.ahead == 0 { 0 } else { self.ahead.next_power_of_two() };
-        PREFETCH_PER_SLOT * (self.slots + ahead)
-    }
 }
 
 pub(super) struct Deliveries {
@@ -113,7 +102,7 @@ impl Deliveries {
         Some((DeliveryId { inbound: inbound.serial, tag, arrived }, job))
     }
 
-    /// Undoes [`take`](Deliveries::take).
+    /// Undoes [`take`](Deliveries::take), so that closing gives it back to the queue.
     pub fn put_back(&mut self, delivery: DeliveryId, job: DeliveredJob) {
         let is_unacked = |inbound: &&mut Inbound| {
             inbound.serial == delivery.inbound && inbound.unacked.contains(&delivery.tag)
@@ -151,10 +140,6 @@ impl Deliveries {
             subscription.unacked -= 1;
         }
         Some(inbound)
-    }
-
-    pub fn mean_run(&self) -> Duration {
-        self.mean_run
     }
 
     pub fn note_run(&mut self, took: Duration) {
@@ -198,7 +183,7 @@ impl Deliveries {
         };
         inbound.unsubscribe(&self.queue).await?;
         let exact = demand.free.saturating_sub(inbound.ready.len());
-        let prefetch = if self.is_quick { demand.quick_prefetch() } else { exact };
+        let prefetch = if self.is_quick { PREFETCH_PER_SLOT * demand.slots } else { exact };
         inbound.subscribe(&self.queue, prefetch, self.serial).await
     }
 
@@ -206,7 +191,9 @@ impl Deliveries {
     fn needs_more(&self, demand: Demand) -> bool {
         match self.inbound.as_ref().and_then(|inbound| inbound.subscription.as_ref()) {
             None => demand.free > 0,
-            Some(subscription) if self.is_quick => subscription.prefetch < demand.quick_prefetch(),
+            Some(subscription) if self.is_quick => {
+                subscription.prefetch < PREFETCH_PER_SLOT * demand.slots
+            }
             Some(subscription) => {
                 demand.free
                     > subscription.prefetch.saturating_sub(subscription.unacked) + demand.reporting

@@ -1,6 +1,5 @@
-//! The worker: it takes jobs from a queue, asks to start each, runs a handler, and reports.
+//! The worker: it takes jobs from the leader, runs a handler for each, and reports.
 
-mod ahead;
 mod calls;
 mod deliveries;
 mod handler;
@@ -79,7 +78,8 @@ impl Worker {
         Worker { concurrency, ..self }
     }
 
-    /// Takes jobs from a queue of your own, which must exist. Default: the kind's queue.
+    /// Consumes a queue of your own, which must exist. By default it takes its kind's jobs from
+    /// the coordinator.
     pub fn queue(self, queue: impl Into<String>) -> Worker {
         Worker { queue: Some(queue.into()), ..self }
     }

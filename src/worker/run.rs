@@ -7,7 +7,7 @@ use serde::Deserialize;
 use super::redact;
 use crate::{
     client::{Client, Error, Revocation},
-    protocol::{Answer, Counts, Job, Json, Key, Span, Token},
+    protocol::{Counts, Job, Json, Key, Span, TakenRun, Token, default_if_null},
 };
 
 /// One run of a job, which its handler is given. Cheap to clone.
@@ -27,7 +27,7 @@ struct Inner {
     client: Client,
 }
 
-/// A job from a queue.
+/// A job from the leader or from a queue.
 #[derive(Clone)]
 pub(super) struct DeliveredJob {
     pub json: Json,
@@ -38,7 +38,7 @@ pub(super) struct DeliveredJob {
 #[derive(Clone, Deserialize)]
 struct Fields {
     url: String,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "default_if_null")]
     processor: String,
     payload: Option<Json>,
     previous: Option<Json>,
@@ -66,13 +66,17 @@ impl DeliveredJob {
     pub fn read(body: Vec<u8>, queue: &str) -> Result<DeliveredJob, String> {
         let text = String::from_utf8(body).map_err(|_| "it is not UTF-8")?;
         let json = Json::from_text(text).map_err(|_| "it is not JSON")?;
-        let fields: Fields = json.decode().map_err(|_| "it is not a job")?;
+        let DeliveredJob { json, fields } = DeliveredJob::parse(json)?;
         // A job that its producer published has no ticket, so `start` must name its queue.
         let json = match (&fields.ticket, &fields.queue) {
             (None, None) => Job::amend(&json, &["queue"], &[("queue", Json::of(queue).text())]),
             _ => json,
         };
         Ok(DeliveredJob { json, fields })
+    }
+
+    pub fn parse(json: Json) -> Result<DeliveredJob, String> {
+        Ok(DeliveredJob { fields: json.decode().map_err(|_| "it is not a job")?, json })
     }
 
     pub fn run_for(&self) -> Option<Duration> {
@@ -88,18 +92,18 @@ impl DeliveredJob {
 impl Run {
     pub(super) fn new(
         job: DeliveredJob,
-        (key, token, revocation): (Key, Token, Arc<Revocation>),
-        answer: &Answer,
+        taken: &TakenRun,
+        revocation: Arc<Revocation>,
         client: &Client,
     ) -> Run {
         Run(Arc::new(Inner {
             job,
-            key,
-            token,
-            attempt: answer.attempt.unwrap_or(1),
-            crashes: answer.crashes.unwrap_or(0),
+            key: taken.key,
+            token: taken.token,
+            attempt: taken.attempt,
+            crashes: taken.crashes,
             #[cfg(feature = "cli")]
-            acceptance: answer.acceptance,
+            acceptance: taken.acceptance,
             revocation,
             client: client.clone(),
         }))
@@ -187,10 +191,6 @@ impl Run {
     /// Whether [`revoked`](Run::revoked) has completed, for code that does not await.
     pub fn is_revoked(&self) -> bool {
         self.0.revocation.signal.is_cancelled()
-    }
-
-    pub(super) fn delivered(&self) -> &DeliveredJob {
-        &self.0.job
     }
 
     pub(super) fn run_for(&self) -> Option<Duration> {

@@ -5,7 +5,7 @@ use serde::Serialize;
 use super::{Run, run::DeliveredJob};
 use crate::{
     client::{Client, Error},
-    protocol::{Answer, Job, Json},
+    protocol::{Job, Json, TakenRun},
 };
 
 /// Makes a [`Run`] to call a handler with. It needs no broker.
@@ -67,9 +67,10 @@ impl TestRun {
         let json = Json::of(&self.job);
         Job::parse(&json)?.check_options()?;
         let job = DeliveredJob::read(json.text().into(), "").map_err(Error::Invalid)?;
-        let answer = Answer { attempt: Some(self.attempt), ..Answer::default() };
+        let (key, token, attempt) = (self.job.locate().0, self.attempt.into(), self.attempt);
+        let taken =
+            TakenRun { key, token, attempt, crashes: 0, acceptance: None, early: None, job: json };
         let client = self.client.map_or_else(Client::closed, Ok)?;
-        let claim = (self.job.locate().0, self.attempt.into(), Default::default());
-        Ok(Run::new(job, claim, &answer, &client))
+        Ok(Run::new(job, &taken, Default::default(), &client))
     }
 }

@@ -1,6 +1,6 @@
 //! The Rust worker of the conformance suite. The README beside it says what it must do.
 
-use std::{path::PathBuf, time::Duration};
+use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
 use serde_json::value::RawValue;
 use warrener::{Client, Error, Failure, Outcome, Run, Worker};
@@ -26,6 +26,7 @@ async fn handle(job: Run) -> Result<Outcome, Failure> {
         "doomed" => return Err(Failure::permanent("never")),
         "throttled" => return Ok(Outcome::throttled(Some("3600"))),
         "large" => return Outcome::done_with("x".repeat(100_000)),
+        "unencodable" => return Outcome::done_with(BTreeMap::from([((1, 2), 3)])),
         "wait" => {
             let file: PathBuf = job.payload()?;
             while !file.exists() {

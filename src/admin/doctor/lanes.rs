@@ -1,4 +1,4 @@
-//! Lanes with a limit that cannot be kept.
+//! Lanes with a limit that cannot be kept, or whose first job holds up the others.
 
 use std::future::ready;
 
@@ -7,7 +7,7 @@ use futures_util::{StreamExt, TryStreamExt};
 
 use super::{Finding, Target};
 use crate::{
-    admin::AdminClient,
+    admin::{AdminClient, describe::first_job},
     protocol::{Call, listing::Lane},
 };
 
@@ -25,8 +25,13 @@ pub(super) async fn check(Target { broker, namespace }: &Target) -> Result<Vec<F
     if findings.is_empty() { Finding::ok("every limit can be kept").alone() } else { Ok(findings) }
 }
 
-fn judge(Lane { lane, warning, .. }: Lane) -> Option<Finding> {
-    let warning = warning?;
+fn judge(Lane { lane, warning, behind, .. }: Lane) -> Option<Finding> {
+    let Some(warning) = warning else {
+        // A job that runs, or waits only for a worker or a limit, is the lane at work.
+        let first = behind.filter(|first| first.until.is_some())?;
+        let cause = format!("{lane}: its jobs wait in order behind {}", first_job(&first));
+        return Some(Finding::warning(cause, "wait for that job, or cancel it"));
+    };
     let (cause, cure) = warning.rsplit_once("; ").unwrap_or((&warning, "change its limits"));
     Some(Finding::warning(format!("{lane}: {cause}"), cure))
 }

@@ -9,7 +9,7 @@ use super::{Finding, Target};
 use crate::{
     admin::{
         AdminClient,
-        describe::{closed, remembered, stored},
+        describe::{closed, remembered, stored, unserved},
         text::counted,
     },
     client,
@@ -65,6 +65,8 @@ fn judge(overview: &Overview) -> Vec<Finding> {
         let (cause, cure) = warning.rsplit_once("; ").unwrap_or((warning, "read the leader's log"));
         findings.push(Finding::warning(cause, cure));
     }
+    let idle_kinds = overview.unserved.iter().map(unserved);
+    findings.extend(idle_kinds.map(|(cause, cure)| Finding::warning(cause, cure)));
     for standby in standbys.iter().filter(|standby| standby.version.as_ref() != Some(version)) {
         let finding = format!("the standby {} has another version", standby.name);
         findings.push(Finding::warning(finding, "finish the upgrade"));

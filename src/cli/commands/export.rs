@@ -32,10 +32,6 @@ pub(crate) struct Args {
     /// How long to wait for workers to start a job that they have prefetched
     #[arg(long, env = "WARRENER_EXPORT_WAIT", default_value = "1m", value_name = "DURATION")]
     wait: Span,
-
-    /// Changes nothing: queued jobs are always exported
-    #[arg(long, hide = true)]
-    queued: bool,
 }
 
 impl Args {

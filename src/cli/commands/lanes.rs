@@ -8,6 +8,7 @@ use serde::Serialize;
 
 use crate::{
     admin::{
+        describe::first_job,
         estimate::{LaneReading, left_in},
         text::{or_dash, per_unit, relative, rough, shorten},
     },
@@ -133,6 +134,10 @@ fn state(lane: &Lane) -> String {
     let reason = lane.reason.as_deref().filter(|reason| !matches!(*reason, "paused" | "failing"));
     state.extend(reason.map(|reason| format!(": {}", shorten(reason, 60))));
     state.extend(lane.failing.as_ref().map(|queues| format!("; failing in {}", queues.join(", "))));
+    state.extend(
+        lane.paused_queues.as_ref().map(|queues| format!("; only in {}", queues.join(", "))),
+    );
+    state.extend(lane.behind.as_ref().map(|first| format!("; behind {}", first_job(first))));
     state.extend(lane.warning.as_ref().map(|_| "; a limit is not kept, see `warrener doctor`"));
     state
 }

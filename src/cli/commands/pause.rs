@@ -74,6 +74,10 @@ impl Resume {
     pub(super) async fn run(self, global: &Global) -> Result<()> {
         let (name, Subject { lane, worker }) = (self.subject.name(), self.subject);
         let answer = global.ask(Call::Resume { lane, worker }).await?;
-        Output::new(global).say(&answer, format!("{name} is open."))
+        let words = match &answer.message {
+            Some(still) => format!("{name} has no pause of its own, but {still}."),
+            None => format!("{name} is open."),
+        };
+        Output::new(global).say(&answer, words)
     }
 }

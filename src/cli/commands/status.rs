@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use crate::{
     admin::{
-        describe::{closed, remembered, stored},
+        describe::{closed, remembered, stored, unserved},
         estimate::left_overall,
         text::{counted, moment, relative},
     },
@@ -66,6 +66,8 @@ pub(super) async fn run(global: &Global) -> Result<()> {
         ("Closed", drain.as_ref().map(closed)),
     ]);
     facts.extend(overview.warnings.iter().map(|warning| ("Warning", Some(warning.clone()))));
+    let idle_kinds = overview.unserved.iter().take(SHOWN_QUEUES).map(unserved);
+    facts.extend(idle_kinds.map(|(cause, cure)| ("Warning", Some(format!("{cause}; {cure}")))));
     Output::new(global).describe(&Status { overview, drain }, &facts)
 }
 

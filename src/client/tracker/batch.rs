@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     client::Error,
-    protocol::{ShortAnswer, Status},
+    protocol::{Answer, Status},
 };
 
 /// The coordinator knows a call by its correlation id and index. So in a resend, this takes the
@@ -51,6 +51,11 @@ impl Batch {
         self.open > 0
     }
 
+    /// Whether a resend of it needs the coordinator to remember its first answers.
+    pub fn needs_receipt(&self) -> bool {
+        self.calls().any(|(_, pending)| pending.is_open && !pending.is_safe_to_repeat)
+    }
+
     pub fn is_due(&self, now: Instant, after: Duration) -> bool {
         self.is_open() && self.sent.is_none_or(|sent| now.saturating_duration_since(sent) >= after)
     }
@@ -79,7 +84,7 @@ impl Batch {
     pub fn answer(
         &mut self,
         first: usize,
-        mut answers: impl Iterator<Item = ShortAnswer>,
+        mut answers: impl Iterator<Item = Answer>,
         claims: &Arc<Claims>,
     ) {
         self.window = None;
@@ -87,14 +92,15 @@ impl Batch {
         for chunk in &mut self.chunks {
             let calls = chunk.calls.get_mut(skip..).unwrap_or_default();
             let mut replies = Vec::with_capacity(calls.len().min(answers.size_hint().0));
-            for (pending, answer) in calls.iter_mut().zip(&mut answers) {
+            for (pending, mut answer) in calls.iter_mut().zip(&mut answers) {
                 if !pending.is_open {
                     claims.decline(&answer);
                 } else if answer.status != Status::Waiting {
                     pending.is_open = false;
                     let guard =
                         pending.claimed_job.take().and_then(|job| claims.accept(job, &answer));
-                    replies.push(Reply { number: pending.number, answer: Ok(answer), guard });
+                    let runs = claims.accept_runs(answer.runs.take().unwrap_or_default());
+                    replies.push(Reply { guard, runs, ..Reply::new(pending.number, Ok(answer)) });
                 }
             }
             skip = skip.saturating_sub(chunk.calls.len());

@@ -10,7 +10,7 @@ use tokio::sync::mpsc::UnboundedSender;
 use super::claims::ClaimGuard;
 use crate::{
     client::{Error, Result},
-    protocol::{Answer, Call, Json, Named, Refusal, ShortAnswer, depth, limits},
+    protocol::{Answer, Call, Json, Named, Refusal, TakenRun, depth, limits},
 };
 
 /// Larger batches save the broker little, and leave the coordinator idle while they travel.
@@ -26,9 +26,17 @@ pub(crate) type ReplySender = UnboundedSender<Vec<Reply>>;
 pub(crate) struct Reply {
     /// The number that the call was posted with.
     pub number: usize,
-    pub answer: Result<ShortAnswer>,
+    pub answer: Result<Answer>,
     /// The claim that the answer gives. If nobody takes the reply, this releases it.
     pub guard: Option<ClaimGuard>,
+    /// The same, for the runs of a `take`.
+    pub runs: Vec<(TakenRun, ClaimGuard)>,
+}
+
+impl Reply {
+    pub(super) fn new(number: usize, answer: Result<Answer>) -> Reply {
+        Reply { number, answer, guard: None, runs: Vec::new() }
+    }
 }
 
 /// How long a call may go unanswered.
@@ -71,6 +79,7 @@ pub(super) struct PendingCall {
     pub text: Range<usize>,
     /// Whether it still needs its final answer.
     pub is_open: bool,
+    pub is_safe_to_repeat: bool,
     /// The job, if the answer may give a claim on it.
     pub claimed_job: Option<Json>,
 }
@@ -87,7 +96,7 @@ impl Chunk {
         let (mut chunks, mut text) = (Vec::<Chunk>::new(), Vec::with_capacity(256));
         for (call, number) in calls.zip(first..) {
             if let Err(refusal) = encode(&call, &mut text) {
-                let reply = Reply { number, answer: Ok(Answer::from(refusal).into()), guard: None };
+                let reply = Reply::new(number, Ok(refusal.into()));
                 reply_to.map(|reply_to| reply_to.send(vec![reply]));
                 continue;
             }
@@ -108,11 +117,14 @@ impl Chunk {
     }
 
     fn push(&mut self, call: Call, number: usize, text: &[u8]) {
-        if let Call::Request { wait, .. } | Call::Submit { wait, .. } | Call::Result { wait, .. } =
-            &call
+        if let Call::Request { wait, .. }
+        | Call::Submit { wait, .. }
+        | Call::Result { wait, .. }
+        | Call::Take { wait, .. } = &call
         {
             self.wait = self.wait.max(wait.map_or(DEFAULT_WAIT, Duration::from));
         }
+        let is_safe_to_repeat = call.is_safe_to_repeat();
         let claimed_job = match call {
             Call::Request { job, .. } | Call::Start { job, .. } => Some(job),
             _ => None,
@@ -120,7 +132,13 @@ impl Chunk {
         let start = self.text.len();
         self.text.extend_from_slice(text);
         let text = start..self.text.len();
-        self.calls.push(PendingCall { number, text, is_open: true, claimed_job });
+        self.calls.push(PendingCall {
+            number,
+            text,
+            is_open: true,
+            is_safe_to_repeat,
+            claimed_job,
+        });
     }
 
     pub fn size(&self) -> Size {
@@ -145,7 +163,7 @@ impl Chunk {
         let replies: Vec<_> = open
             .map(|pending| {
                 pending.is_open = false;
-                Reply { number: pending.number, answer: Err(error.clone()), guard: None }
+                Reply::new(pending.number, Err(error.clone()))
             })
             .collect();
         let count = replies.len();

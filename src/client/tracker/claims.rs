@@ -13,7 +13,7 @@ use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
 use super::lock;
-use crate::protocol::{Call, Json, Key, ShortAnswer, Status, Token};
+use crate::protocol::{Answer, Call, Json, Key, Status, TakenRun, Token};
 
 pub(super) struct Claims {
     held: DashMap<Token, Arc<Revocation>>,
@@ -50,18 +50,32 @@ impl Claims {
     }
 
     /// Takes the claim that an answer grants, if it grants one.
-    pub fn accept(self: &Arc<Self>, job: Json, answer: &ShortAnswer) -> Option<ClaimGuard> {
-        let ((key, token), revocation) = (grant(answer)?, Arc::<Revocation>::default());
-        self.held.insert(token, revocation.clone());
-        Some(ClaimGuard { job, key, token, revocation, claims: self.clone(), is_settled: false })
+    pub fn accept(self: &Arc<Self>, job: Json, answer: &Answer) -> Option<ClaimGuard> {
+        grant(answer).map(|(key, token)| self.hold(job, key, token))
+    }
+
+    pub fn accept_runs(self: &Arc<Self>, runs: Vec<TakenRun>) -> Vec<(TakenRun, ClaimGuard)> {
+        let with_guard = |run: TakenRun| {
+            let guard = self.hold(run.job.clone(), run.key, run.token);
+            (run, guard)
+        };
+        runs.into_iter().map(with_guard).collect()
     }
 
     /// For an answer that no open call takes. If it grants a claim that is not held, nobody here
     /// would ever end that claim.
-    pub fn decline(&self, answer: &ShortAnswer) {
-        if let Some((key, token)) = grant(answer).filter(|(_, it)| !self.held.contains_key(it)) {
+    pub fn decline(&self, answer: &Answer) {
+        let runs = answer.runs.iter().flatten().map(|run| (run.key, run.token));
+        for (key, token) in runs.chain(grant(answer)).filter(|(_, it)| !self.held.contains_key(it))
+        {
             self.release(Call::Release { job: None, key: Some(key), token });
         }
+    }
+
+    fn hold(self: &Arc<Self>, job: Json, key: Key, token: Token) -> ClaimGuard {
+        let revocation = Arc::<Revocation>::default();
+        self.held.insert(token, revocation.clone());
+        ClaimGuard { job, key, token, revocation, claims: self.clone(), is_settled: false }
     }
 
     pub fn take_releases(&self) -> Vec<Call> {
@@ -96,7 +110,7 @@ impl Claims {
     }
 }
 
-fn grant(answer: &ShortAnswer) -> Option<(Key, Token)> {
+fn grant(answer: &Answer) -> Option<(Key, Token)> {
     answer.key.zip(answer.token).filter(|_| matches!(answer.status, Status::Granted | Status::Run))
 }
 

@@ -13,7 +13,7 @@ mod routing;
 mod tests;
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, VecDeque},
     iter,
     sync::{
         Arc, Mutex, MutexGuard, PoisonError,
@@ -33,7 +33,7 @@ pub(crate) use claims::{ClaimGuard, Revocation};
 
 use self::{batch::Batch, chunk::Chunk, claims::Claims, outbox::Outbox, routing::Routing};
 use super::Error;
-use crate::protocol::{Answer, Call, Notice, ShortAnswer};
+use crate::protocol::{Answer, Call, Notice, Sequence};
 
 pub(crate) const RESEND_AFTER: Duration = Duration::from_secs(5);
 /// How many messages may await their first answer. A call finds a free place at once unless the
@@ -43,6 +43,8 @@ const WINDOW: usize = 3;
 const PING: &[u8] = br#"{"op":"ping"}"#;
 
 pub(crate) struct Tracker {
+    /// Names the client on all its connections, so that the leader can tell a resend.
+    client: String,
     outbox: Mutex<Outbox>,
     posted: Arc<Notify>,
     window: Arc<Semaphore>,
@@ -62,6 +64,8 @@ struct Sending {
     resends: BTreeSet<u64>,
     /// When each was sent that has had no answer since.
     unanswered: BTreeMap<u64, Instant>,
+    /// The batches from the first that [needs its receipt](Batch::needs_receipt) on.
+    above_floor: VecDeque<u64>,
 }
 
 /// What to publish next.
@@ -71,7 +75,8 @@ pub(crate) struct Outgoing {
     pub route: Route,
     /// The routing key of the fast inbox, if it is to go there.
     pub fast: Option<Arc<str>>,
-    is_ping: bool,
+    /// `None` for the routing's own `ping`.
+    pub sequence: Option<Sequence>,
 }
 
 pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -92,9 +97,11 @@ impl Sending {
 }
 
 impl Tracker {
-    pub fn new() -> Tracker {
+    /// `client` is random.
+    pub fn new(client: u128) -> Tracker {
         let posted = Arc::<Notify>::default();
         Tracker {
+            client: format!("{client:032x}"),
             outbox: Mutex::default(),
             window: Arc::new(Semaphore::new(WINDOW)),
             batches: DashMap::with_shard_amount(4),
@@ -135,17 +142,25 @@ impl Tracker {
         if sending.ping_at(now).is_some_and(|at| at <= now) {
             let id = self.next_id.fetch_add(1, Relaxed);
             sending.routing.note_ping(id, now);
-            return Some(Outgoing { id, route: Route::Lone, fast: None, is_ping: true });
+            return Some(Outgoing { id, route: Route::Lone, fast: None, sequence: None });
         } else if sending.routing.held_until(now).is_some() {
             return None;
         }
         let with_route = |id| Some((id, self.batches.get(&id)?.route()));
         let resent = iter::from_fn(|| sending.resends.pop_first()).find_map(with_route);
-        let (id, route) = resent.or_else(|| with_route(self.next_batch(now)?))?;
+        let (id, route) = resent.or_else(|| {
+            let id = self.next_batch(now)?;
+            sending.above_floor.push_back(id);
+            with_route(id)
+        })?;
+        let is_settled = |id: &mut u64| !self.batches.get(id).is_some_and(|it| it.needs_receipt());
+        while sending.above_floor.pop_front_if(is_settled).is_some() {}
+        let floor = sending.above_floor.front().map_or(id, |first| id.min(*first));
+        let sequence = Some(Sequence { client: self.client.clone(), number: id, floor });
         // Operators' calls have an exchange of their own, which reaches only the durable inbox.
         let fast = sending.routing.send().filter(|_| route != Route::Admin);
         sending.unanswered.entry(id).or_insert(now);
-        Some(Outgoing { id, route, fast, is_ping: false })
+        Some(Outgoing { id, route, fast, sequence })
     }
 
     /// Makes a batch of what has been posted, if one may leave now. Returns its correlation id.
@@ -213,7 +228,7 @@ impl Tracker {
 
     /// The message's body, which counts as sent from now.
     pub fn send(&self, message: &Outgoing, now: Instant) -> Option<Vec<u8>> {
-        if message.is_ping {
+        if message.sequence.is_none() {
             return Some(PING.into());
         }
         Some(self.batches.get_mut(&message.id)?.send(now))
@@ -230,11 +245,10 @@ impl Tracker {
             return self
                 .reroute(|routing| routing.is_ping(id) && routing.on_ping(named.as_deref()));
         }
-        let text = str::from_utf8(body).map_or_else(|_| String::from_utf8_lossy(body), Into::into);
-        let read = if text.trim_start().starts_with('[') {
-            ShortAnswer::read_all(&text).map(|answers| (Some(0), answers))
+        let read = if body.trim_ascii_start().starts_with(b"[") {
+            serde_json::from_slice(body).map(|answers| (Some(0), answers))
         } else {
-            serde_json::from_str::<Answer>(&text).map(|answer| (answer.index, vec![answer.into()]))
+            serde_json::from_slice::<Answer>(body).map(|answer| (answer.index, vec![answer]))
         };
         let (first, mut answers) = match read {
             Ok(read) => read,

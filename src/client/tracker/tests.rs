@@ -8,7 +8,7 @@ const KEY: &str = "0101010101010101010101010101010101010101010101010101010101010
 
 /// A tracker that has sent one message, numbered 0, with this many starts.
 fn started(starts: usize, now: Instant) -> (Tracker, UnboundedReceiver<Vec<Reply>>) {
-    let (tracker, (sender, replies)) = (Tracker::new(), unbounded_channel());
+    let (tracker, (sender, replies)) = (Tracker::new(1), unbounded_channel());
     let start = Call::Start { job: Json::of(&Job::new("a")), keep: None, early: None };
     tracker.post(iter::repeat_n(start, starts), 0, &sender, Timeout::Default, now);
     assert_eq!(sent(&tracker, now).len(), starts);
@@ -81,7 +81,7 @@ struct Wire {
 impl Wire {
     /// One that has just asked for the fast inbox.
     fn asking() -> Wire {
-        let (tracker, replies) = (Tracker::new(), unbounded_channel());
+        let (tracker, replies) = (Tracker::new(1), unbounded_channel());
         let mut wire = Wire { tracker, replies, now: Instant::now(), last_id: 0 };
         for _ in 0..8 {
             assert_eq!(wire.call("first"), ["first to rpc"]);
@@ -148,4 +148,44 @@ fn silence_ends_the_use_of_a_fast_inbox_only_when_the_leader_names_another() {
     assert!(wire.name_fast_inbox("one").is_empty() && wire.sent_after(999).is_empty());
     assert_eq!(wire.sent_after(1), ["ping to rpc"]);
     assert_eq!(wire.name_fast_inbox("two"), ["a to rpc"]);
+}
+
+#[test]
+fn the_floor_stays_at_an_open_call_that_changes_something_and_passes_a_waiting_take() {
+    let (tracker, (sender, _replies), now) = (Tracker::new(1), unbounded_channel(), Instant::now());
+    let number_and_floor = |call: Option<Call>| {
+        tracker.post(call.into_iter(), 0, &sender, Timeout::Never, now);
+        let sequence = tracker.next_message(now).unwrap().sequence.unwrap();
+        (sequence.number, sequence.floor)
+    };
+    let take = Call::Take { worker: "a".into(), count: None, early: None, wait: None };
+    let submit = || Some(Call::Submit { job: Json::of(&Job::new("a")), wait: None });
+    assert_eq!([Some(take), submit()].map(number_and_floor), [(0, 0), (1, 1)]);
+    (0..2).for_each(|id| tracker.answer(id, br#"[{"status":"waiting"}]"#, now));
+    assert_eq!(number_and_floor(submit()), (2, 1));
+
+    tracker.answer(1, br#"{"status":"accepted","index":0}"#, now);
+    tracker.disconnected();
+    assert_eq!([None, None].map(number_and_floor), [(0, 0), (2, 2)], "a resend keeps its number");
+}
+
+#[test]
+fn runs_that_no_open_take_expects_are_released_unless_they_are_held() {
+    let (tracker, (sender, mut replies), now) =
+        (Tracker::new(1), unbounded_channel(), Instant::now());
+    let take = Call::Take { worker: "a".into(), count: Some(2), early: None, wait: None };
+    tracker.post(iter::once(take), 0, &sender, Timeout::Never, now);
+    sent(&tracker, now);
+    for tokens in [&[7][..], &[7, 8]] {
+        let run =
+            |token| json!({"key": KEY, "token": token, "attempt": 1, "crashes": 0, "job": {}});
+        let runs = Vec::from_iter(tokens.iter().map(run));
+        tracker.answer(
+            0,
+            json!({"status": "ok", "runs": runs, "index": 0}).to_string().as_bytes(),
+            now,
+        );
+    }
+    let taken = replies.try_recv().unwrap();
+    assert_eq!((taken[0].runs.len(), sent(&tracker, now)), (1, vec![release(8)]));
 }

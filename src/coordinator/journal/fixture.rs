@@ -7,11 +7,12 @@ use crate::{
         rules::{Rules, Settings},
         store::*,
     },
-    protocol::{Counts, FlowState, Json, Key, Span, State, Time},
+    protocol::{Counts, FlowState, Json, Key, Span, State, Status, Time},
 };
 
 const V1: &str = include_str!("../../../tests/fixtures/journal-v1.hex");
 const V2: &str = include_str!("../../../tests/fixtures/journal-v2.hex");
+const V3: &str = include_str!("../../../tests/fixtures/journal-v3.hex");
 const THEN: Time = Time(1_800_000_000_000);
 const LATER: Time = Time(1_800_000_060_000);
 const TOKEN: u64 = 1_800_000_000_000_001;
@@ -169,7 +170,7 @@ fn messages(fixture: &str) -> Vec<Vec<u8>> {
 }
 
 /// What the second format adds.
-fn newer_rows() -> Vec<Change> {
+fn second_rows() -> Vec<Change> {
     let route = Route { queue: "q".into(), lane: "l".into() };
     let kept = KeptJob { text: job("a"), route, priority: 1, cost: Some(2.5), is_raw: false };
     let history = History {
@@ -244,6 +245,37 @@ fn newer_rows() -> Vec<Change> {
     ]
 }
 
+/// What the third format adds.
+fn third_rows() -> Vec<Change> {
+    let modes = [
+        RunMode::Taken,
+        RunMode::TakenEarly,
+        RunMode::Isolating { is_taken: true },
+        RunMode::Overdue,
+    ];
+    let runs = modes.map(|mode| {
+        let claim = Claim { caller: "warrener.reply.a".into(), call: None, until: LATER };
+        let route = Route { queue: "q".into(), lane: "l".into() };
+        let job = KeptJob { text: job("a"), route, priority: 0, cost: None, is_raw: false };
+        let stage = Stage::Running(Box::new(Run { claim, job, skipped: false, mode }));
+        Change::Work(key(&format!("{mode:?}")), Some(Work { stage, ..Work::default() }))
+    });
+    let answers = vec![
+        (1, FirstAnswer::NotKept),
+        (2, FirstAnswer::Brief(Status::Duplicate, Some(State::Done.into()))),
+        (3, FirstAnswer::Whole(job("answer"))),
+        (4, FirstAnswer::Waiting(TOKEN)),
+    ];
+    let receipt = Receipt { at: THEN, kept_for: Span(1), floor: 2, answers };
+    let take = Take { asker: asker(None), queue: "q".into(), slots: 3, until: LATER };
+    let others = [
+        Change::Receipt(("client".into(), 4), Some(Box::new(receipt))),
+        Change::Take(TOKEN, Some(Box::new(take))),
+        Change::QueuePause(("l".into(), "q".into()), Some(Box::new("gone".into()))),
+    ];
+    runs.into_iter().chain(others).collect()
+}
+
 fn sorted(mut rows: Vec<Change>) -> Vec<Change> {
     rows.sort_by_key(Change::id);
     rows
@@ -267,7 +299,13 @@ fn a_mark_is_what_it_was_in_the_first_format() {
 #[test]
 fn the_second_format_opens_whole() {
     let rows = read(&messages(V2)).state.rows();
-    assert_eq!(rows, sorted([works(), other_rows(), newer_rows()].concat()));
+    assert_eq!(rows, sorted([works(), other_rows(), second_rows()].concat()));
+}
+
+#[test]
+fn the_third_format_opens_whole() {
+    let rows = read(&messages(V3)).state.rows();
+    assert_eq!(rows, sorted([works(), other_rows(), second_rows(), third_rows()].concat()));
 }
 
 /// `WRITE_FIXTURE=FILE` writes the fixture of a format that has not been released.
@@ -283,7 +321,8 @@ fn the_newest_format_is_written_as_it_was() {
     for changes in [
         works(),
         other_rows(),
-        newer_rows(),
+        second_rows(),
+        third_rows(),
         vec![doomed],
         vec![Change::Work(key("deleted"), None)],
     ] {
@@ -297,5 +336,5 @@ fn the_newest_format_is_written_as_it_was() {
     messages.push(read(&messages).ledger.takeover(2, 0).encode());
     let text: String = messages.iter().map(|message| hex::encode(message) + "\n").collect();
     std::env::var_os("WRITE_FIXTURE").inspect(|file| std::fs::write(file, &text).unwrap());
-    assert!(text == V2, "the format has changed: give it a new version and fixture");
+    assert!(text == V3, "the format has changed: give it a new version and fixture");
 }

@@ -16,7 +16,7 @@ use crate::{
 };
 
 const MAGIC: &[u8; 3] = b"WRN";
-pub(crate) const VERSION: u8 = 2;
+pub(crate) const VERSION: u8 = 3;
 /// A mark is the same in every version. So it gives the first, and a newer coordinator can stand by
 /// without stopping an older leader.
 const MARK_VERSION: u8 = 1;

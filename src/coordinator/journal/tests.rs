@@ -203,8 +203,8 @@ fn a_trimmed_sweep_stops_a_reader_and_salvage_says_so() {
 #[test]
 fn a_newer_format_stops_a_reader_and_a_repair() {
     let mut stream = Stream::churn(2);
-    stream.messages.insert(2, with_checksum(&[3, 0xff]));
-    let newer = Damage::Newer { offset: 2, version: 3 };
+    stream.messages.insert(2, with_checksum(&[4, 0xff]));
+    let newer = Damage::Newer { offset: 2, version: 4 };
     assert_eq!((stream.read_cold(), stream.salvage()), (Err(newer), Err(newer)));
 }
 
@@ -361,7 +361,7 @@ proptest! {
             let mut salvage = Salvage::default();
             salvage.read(0, &sound.messages[0])?;
             let is_newer = salvage.read(1, &with_checksum(&checked)).is_err();
-            prop_assert_eq!(is_newer, checked[0] > 2);
+            prop_assert_eq!(is_newer, checked[0] > 3);
             prop_assert!(salvage.finish().1.bytes() <= checked.len() as u64);
         }
     }

@@ -26,6 +26,10 @@ pub(crate) enum Action {
     Effect(Effect),
     Probe(Name),
     Measure(Name),
+    CheckBinding {
+        caller: Name,
+        queue: Name,
+    },
     /// Send it through the inbox.
     Post(Control),
     /// Send it through the fast inbox that has this routing key.

@@ -153,6 +153,7 @@ impl Leader {
         actions.extend(output.inquiries.into_iter().map(|inquiry| match inquiry {
             Inquiry::Probe(caller) => Action::Probe(caller),
             Inquiry::Measure(queue) => Action::Measure(queue),
+            Inquiry::Binding { caller, queue } => Action::CheckBinding { caller, queue },
             Inquiry::Marker(number) => Action::Post(Control::Marker { leader, number }),
         }));
         self.open.changes.append(output.changes);

@@ -222,7 +222,12 @@ impl Replica {
             InboxMessage::Unreadable => return self.actions.extend(tag.map(Action::Reject)),
             InboxMessage::Calls(envelope, body) => {
                 let namespace = &self.settings.namespace;
-                if envelope.reply_to.as_ref().is_some_and(|to| namespace.recipient(to).is_none()) {
+                // Only the broker still has a body that was too large to read.
+                let cannot_be_answered = match &envelope.reply_to {
+                    Some(to) => namespace.recipient(to).is_none(),
+                    None => body.is_none(),
+                };
+                if cannot_be_answered {
                     return self.actions.extend(tag.map(Action::Reject));
                 }
                 Some(Input::Calls(envelope, body))

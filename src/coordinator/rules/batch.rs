@@ -44,7 +44,8 @@ impl Batch {
     }
 
     fn write(&mut self, answer: &Answer) {
-        answer.write(&mut self.bytes);
+        // Writing to a vector cannot fail.
+        let _ = serde_json::to_writer(&mut self.bytes, answer);
         self.bytes.push(b',');
     }
 

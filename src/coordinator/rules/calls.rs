@@ -10,13 +10,16 @@ use super::{
     io::{Envelope, Reply, ReplyBody},
     kinds,
     queries::{self, Paging},
+    receipts::{Seen, first_answer},
     schedules::calendar,
-    waiters,
+    takers,
+    waiters::{self, Waiters},
+    works::Failure,
 };
 use crate::{
-    coordinator::store::{Asker, JobResult, Name, WaitingOp},
+    coordinator::store::{Asker, FirstAnswer, JobResult, Name, WaitingOp},
     protocol::{
-        Answer, Body, Call, Json, LimitChange, Refusal, Status, Time, check_worker,
+        Answer, Body, Call, Json, Key, LimitChange, Refusal, State, Status, Time, check_worker,
         gate::Definition, listing::Overview,
     },
 };
@@ -42,21 +45,31 @@ impl Read {
 }
 
 impl Rules {
-    pub(super) fn on_calls(&mut self, envelope: &Envelope, body: Option<&[u8]>) {
+    pub(super) fn on_calls(&mut self, envelope: &Envelope, bytes: Option<&[u8]>) {
         let mut asker = Asker {
             reply_to: envelope.reply_to.clone(),
             correlation_id: envelope.correlation_id.clone(),
             ..Asker::default()
         };
-        let body = match body.ok_or_else(Body::too_large).and_then(Body::parse) {
-            Ok(body) => body,
-            Err(refusal) => return self.works.cx.answer(&asker, refusal.into()),
+        let body = bytes.ok_or_else(Body::too_large).and_then(Body::parse);
+        let bytes = bytes.unwrap_or_default();
+        let opened = body.and_then(|body| {
+            Ok((body, self.receipts.begin_message(&self.works.cx, envelope, bytes)?))
+        });
+        let (body, mut seen) = match opened {
+            Ok(opened) => opened,
+            Err(refusal) => {
+                if asker.reply_to.is_none() {
+                    self.works.cx.reject(bytes, &refusal.message);
+                }
+                return self.works.cx.answer(&asker, refusal.into());
+            }
         };
         let is_batch = body.is_batch;
         // The array goes out before any lone answer that its own calls cause.
         let position = self.works.cx.next_effect();
         let mut batch = Batch::new(body.call_id_bytes());
-        let (mut lone, mut declares) = (None, Vec::new());
+        let (mut lone, mut declares, mut unanswered) = (None, Vec::new(), Vec::new());
         let (mut calls, mut ahead) = (body.calls().zip(0..).map(Read::new), VecDeque::new());
         while let Some(Read { call, given, call_id, index }) =
             self.next_call(&mut calls, &mut ahead)
@@ -66,15 +79,12 @@ impl Rules {
             }
             asker.call_id = call_id.as_deref().map(Name::from);
             asker.index = is_batch.then_some(index);
-            let outcome =
-                call.and_then(|call| self.on_call(call, &given, &asker, envelope.is_admin));
-            let answer = outcome.unwrap_or_else(|refusal| Answer {
-                key: given.ok().map(|given| given.key),
-                ..refusal.into()
-            });
-            self.pass_on_updates();
+            let answer = self.answer_once(call, &given, &asker, envelope, &mut seen);
             self.works.cx.totals.calls += 1;
             self.works.cx.count_answer(&answer);
+            if asker.reply_to.is_none() && !seen.is_repeat() {
+                unanswered.extend(answer.refusal().map(|reason| (index as usize, reason)));
+            }
             let answer = Some(answer).filter(|answer| answer.status != Status::Waiting);
             if !is_batch {
                 lone =
@@ -83,12 +93,85 @@ impl Rules {
                 self.works.cx.send(&asker, overflow);
             }
         }
+        self.receipts.end_message(seen);
+        self.reject(bytes, unanswered);
         let body = if is_batch { Some(batch.finish()) } else { lone };
         // A queue is declared even for a caller that wants no answer.
         let to = asker.reply_to.or_else(|| (!declares.is_empty()).then(Name::default));
         if let (Some(body), Some(to)) = (body, to) {
-            let reply = Reply { to, correlation_id: asker.correlation_id, body, declares };
+            let reply = Reply { declares, ..Reply::new(to, asker.correlation_id, body) };
             self.works.cx.insert_reply(position, reply);
+        }
+    }
+
+    /// Keeps the calls at these indexes, each with the refusal that nobody will get.
+    fn reject(&mut self, body: &[u8], refused: Vec<(usize, String)>) {
+        if refused.is_empty() {
+            return;
+        }
+        let batch: Vec<Json> = serde_json::from_slice(body).unwrap_or_default();
+        for (index, reason) in refused {
+            let call = batch.get(index).map_or(body, |call| call.text().as_bytes());
+            self.works.cx.reject(call, &reason);
+        }
+    }
+
+    /// Applies a call, unless an earlier copy of its message has.
+    fn answer_once(
+        &mut self,
+        call: Result<Call, Refusal>,
+        given: &Result<Given, Refusal>,
+        asker: &Asker,
+        envelope: &Envelope,
+        seen: &mut Seen,
+    ) -> Answer {
+        let job_key = given.as_ref().ok().map(|given| given.key);
+        let key = job_key.or_else(|| call.as_ref().ok()?.key());
+        // A list of URLs has a first answer for each URL.
+        let is_kept = call.as_ref().is_ok_and(|call| !call.is_safe_to_repeat() && !call.is_list());
+        let is_list = call.as_ref().is_ok_and(Call::is_list);
+        let first = seen.first_answer(asker.index.unwrap_or(0) as usize);
+        if is_kept && let Some(answer) = self.repeat(first, key, asker) {
+            return answer;
+        }
+        let applied = call.and_then(|call| self.on_call(call, given, asker, envelope, seen));
+        let answer = applied.unwrap_or_else(|refusal| Answer { key: job_key, ..refusal.into() });
+        if !is_list {
+            seen.push(|| match key.filter(|_| answer.status == Status::Waiting) {
+                _ if !is_kept => FirstAnswer::NotKept,
+                Some(key) => FirstAnswer::Waiting(Waiters::last_position(&self.works.cx, key)),
+                None => first_answer(&answer),
+            });
+        }
+        self.pass_on_updates();
+        answer
+    }
+
+    /// The answer that a call got the first time. `None` if the call is to be applied.
+    pub(super) fn repeat(
+        &mut self,
+        first: FirstAnswer,
+        key: Option<Key>,
+        asker: &Asker,
+    ) -> Option<Answer> {
+        match first {
+            FirstAnswer::NotKept => None,
+            FirstAnswer::Brief(Status::Waiting, _) => Some(Answer::new(Status::Waiting)),
+            FirstAnswer::Brief(status, state) => {
+                let is_fresh = status == Status::Duplicate && state == Some(State::Done.into());
+                let fresh_until = key.filter(|_| is_fresh).map(|key| {
+                    self.works.fresh_until(&self.works.get(key)).unwrap_or(self.works.cx.now)
+                });
+                Some(Answer { key, state, fresh_until, ..Answer::new(status) })
+            }
+            FirstAnswer::Whole(answer) => Some(Answer { key, ..answer.decode().ok()? }),
+            FirstAnswer::Waiting(position) => {
+                if self.waiters.readdress(&mut self.works, (key?, position), asker) {
+                    return Some(Answer::new(Status::Waiting));
+                }
+                let late = self.receipts.late_answer(&self.works.cx, position)?;
+                self.repeat(late, key, asker)
+            }
         }
     }
 
@@ -114,9 +197,10 @@ impl Rules {
         call: Call,
         given: &Result<Given, Refusal>,
         asker: &Asker,
-        is_admin: bool,
+        envelope: &Envelope,
+        seen: &mut Seen,
     ) -> Result<Answer, Refusal> {
-        if call.is_admin() && !is_admin {
+        if call.is_admin() && !envelope.is_admin {
             let (op, exchange) = (call.op(), self.works.cx.settings.namespace.admin());
             return Err(Refusal::bad(format!(
                 "`{op}` is for operators; publish it to `{exchange}`"
@@ -139,7 +223,8 @@ impl Rules {
             (_, key) => key,
         };
         let key = || key.map_or_else(|| given().map(|given| given.key), Ok);
-        let Rules { works, waiters, flows, schedules, gates, processes, .. } = self;
+        let Rules { works, waiters, takers, receipts, flows, schedules, gates, processes, .. } =
+            self;
         match call {
             Call::Request { wait, .. } => {
                 waiters.ask(works, WaitingOp::Request, given()?, wait, asker)
@@ -150,8 +235,16 @@ impl Rules {
             Call::Result { wait, .. } => {
                 waiters.ask(works, WaitingOp::Result, given()?, wait, asker)
             }
-            Call::SubmitUrls { shared, urls } => self.submit_urls(&shared, &urls),
-            Call::DoneUrls { shared, urls } => self.done_urls(&shared, &urls, asker),
+            Call::SubmitUrls { shared, urls } => self.submit_urls(&shared, &urls, seen),
+            Call::DoneUrls { shared, urls } => self.done_urls(&shared, &urls, asker, seen),
+            Call::Take { worker, count, early, wait } => {
+                let ask = takers::Ask::check(&works.cx, &worker, count, early, wait, asker)?;
+                let is_repeat = match envelope.sequence {
+                    Some(_) => seen.is_repeat(),
+                    None => receipts.note_take(&works.cx, asker),
+                };
+                takers.take(works, ask, is_repeat)
+            }
             Call::Start { keep: Some(false), early: Some(true), .. } => {
                 Err(Refusal::bad("a `start` with `keep: false` cannot be `early`; leave that out"))
             }
@@ -176,11 +269,18 @@ impl Rules {
                 works.done(key()?, given().ok(), token, result, asker)
             }
             Call::Release { token, .. } => Ok(works.release(key()?, token)),
-            Call::Throttled { token, retry_after, pause, .. } => {
-                Ok(works.throttled(key()?, token, retry_after.as_ref(), pause.as_deref()))
+            Call::Throttled { token, pause: Some(reason), kind_only, .. } => {
+                Ok(works.pause_lane(key()?, token, &reason, kind_only == Some(true)))
             }
-            Call::Fail { token, error, permanent, .. } => {
-                Ok(works.fail(key()?, token, &error, permanent == Some(true)))
+            Call::Throttled { kind_only: Some(true), .. } => {
+                Err(Refusal::bad("`kind_only` narrows a `pause`; give that too, or leave it out"))
+            }
+            Call::Throttled { token, retry_after, .. } => {
+                Ok(works.throttled(key()?, token, retry_after.as_ref()))
+            }
+            Call::Fail { token, error, permanent, default_attempts, .. } => {
+                let is_permanent = permanent == Some(true);
+                Ok(works.fail(key()?, token, &Failure { error, is_permanent, default_attempts }))
             }
             Call::Cancel { .. } => Ok(works.cancel(given()?.key)),
             Call::Forget { .. } => Ok(works.forget(given()?.key)),
@@ -192,7 +292,9 @@ impl Rules {
             }
 
             Call::Hello { worker, process, concurrency } => {
-                processes.hello(&works.cx, asker, &worker, process, concurrency)
+                processes.hello(&works.cx, asker, &worker, process, concurrency)?;
+                works.scheduler.note_hello(&works.cx.settings.namespace.work_queue(&worker).into());
+                Ok(Answer::default())
             }
 
             Call::Limit {
@@ -260,9 +362,14 @@ impl Rules {
             Call::ListLanes { after, count, filter } => {
                 queries::lanes(works, after, count, &filter)
             }
-            Call::ListWorkers { after, count } => {
-                Ok(self.listings.ask(works, processes, asker, &after.unwrap_or_default(), count))
-            }
+            Call::ListWorkers { after, count } => Ok(self.listings.ask(
+                works,
+                processes,
+                takers,
+                asker,
+                &after.unwrap_or_default(),
+                count,
+            )),
             Call::ListJobs { after, count, only_count, filter } => {
                 queries::jobs(works, Paging { after, count, only_count }, &filter)
             }
@@ -302,6 +409,7 @@ impl Rules {
     }
 
     pub fn overview(&self) -> Overview {
-        queries::overview(&self.works, &self.flows, &self.gates, &self.standbys)
+        let Rules { works, flows, gates, processes, standbys, .. } = self;
+        queries::overview(works, flows, gates, processes, standbys)
     }
 }

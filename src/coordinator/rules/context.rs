@@ -9,8 +9,8 @@ use super::{
 use crate::{
     coordinator::store::{Asker, Change, Name, RowId, Store},
     protocol::{
-        Answer, ErrorCode, Event, Key, Notice, Refusal, Span, Status, Time, Token, clip, limits,
-        listing::Totals,
+        Answer, ErrorCode, Event, Key, Notice, Refusal, Span, Status, TakenRun, Time, Token, clip,
+        limits, listing::Totals,
     },
 };
 
@@ -123,6 +123,10 @@ impl Context {
         &self.written
     }
 
+    pub fn has_changes(&self) -> bool {
+        !self.output.changes.is_empty()
+    }
+
     pub fn has_output(&self) -> bool {
         !self.output.is_empty()
     }
@@ -172,11 +176,34 @@ impl Context {
 
     /// The same, for an answer that has been counted.
     pub fn send(&mut self, asker: &Asker, answer: Answer) {
+        self.send_through(None, asker, answer);
+    }
+
+    /// Answers a `take`, through the exchange that has its queue's name. With no runs it sends nothing.
+    pub fn send_runs(&mut self, queue: &Name, asker: &Asker, runs: Vec<TakenRun>) {
+        if !runs.is_empty() {
+            let answer = Answer { runs: Some(runs), ..Answer::default() };
+            self.send_through(Some(queue.clone()), asker, answer);
+        }
+    }
+
+    fn send_through(&mut self, exchange: Option<Name>, asker: &Asker, answer: Answer) {
         let Some(to) = asker.reply_to.clone() else { return };
         let call_id = asker.call_id.as_deref().map(str::to_owned);
         let body = ReplyBody::Answer(Box::new(Answer { call_id, index: asker.index, ..answer }));
-        let correlation_id = asker.correlation_id.clone();
-        self.emit(Effect::Reply(Reply { to, correlation_id, body, declares: Vec::new() }));
+        let reply = Reply::new(to, asker.correlation_id.clone(), body);
+        self.emit(Effect::Reply(Reply { exchange, ..reply }));
+    }
+
+    /// Keeps a refused call whose sender asked for no answer.
+    pub fn reject(&mut self, call: &[u8], reason: &str) {
+        let queue = self.settings.namespace.rejected();
+        self.warn(
+            "rejected",
+            format!("a call with no reply_to was refused ({reason}); see {queue}"),
+        );
+        self.output_bytes += call.len() as u64;
+        self.emit(Effect::Reject { call: call.into(), reason: reason.into() });
     }
 
     pub fn count_answer(&mut self, answer: &Answer) {
@@ -193,9 +220,7 @@ impl Context {
     }
 
     pub fn notify(&mut self, caller: &Name, notice: Notice) {
-        let body = ReplyBody::Notice(notice);
-        let reply = Reply { to: caller.clone(), correlation_id: None, body, declares: Vec::new() };
-        self.emit(Effect::Reply(reply));
+        self.emit(Effect::Reply(Reply::new(caller.clone(), None, ReplyBody::Notice(notice))));
     }
 
     /// A gate forwards its jobs itself, so nothing is published to its queue.

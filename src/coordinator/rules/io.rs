@@ -30,6 +30,12 @@ pub(crate) enum Input<'a> {
     Published { key: Key, serial: Token, outcome: Result<(), String> },
     /// Answers an [`Inquiry::Measure`]. `None` means that the broker could not say.
     Measured { queue: Name, depth: Option<Depth> },
+    /// Answers an [`Inquiry::Binding`]. `None` means that the broker could not say.
+    Bound { caller: Name, queue: Name, is_bound: Option<bool> },
+    /// The broker has returned an answer with these runs, so the caller never got them.
+    Returned { caller: Name, queue: Name, runs: Vec<(Key, Token)> },
+    /// The next messages of a queue that is being read back, since [`ReadBack::Start`].
+    Read { queue: Name, consumer: u64, messages: Vec<QueuedMessage> },
     /// From the connections of the gate of this name.
     Gate(Name, GateInput),
     /// Something that operators should see, by its topic.
@@ -38,7 +44,14 @@ pub(crate) enum Input<'a> {
     Standby { lag: u64, peer: Peer },
 }
 
-/// A queue, as the broker counts it. A count of 0 has been proved.
+/// A message from a work queue, with its delivery tag. One that is not JSON has no job.
+#[derive(Clone, Debug)]
+pub(crate) struct QueuedMessage {
+    pub tag: u64,
+    pub job: Option<Json>,
+}
+
+/// A queue, as the broker counts it, without the leader's own consumer. A count of 0 has been proved.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Depth {
     pub ready: u32,
@@ -51,6 +64,20 @@ pub(crate) struct Envelope {
     pub correlation_id: Option<Name>,
     /// It came through the operators' exchange.
     pub is_admin: bool,
+    /// The text of its [`Sequence`](crate::protocol::Sequence) header.
+    pub sequence: Option<String>,
+    /// Which inbox it came through, and how.
+    pub delivery: InboxDelivery,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) enum InboxDelivery {
+    /// From the fast inbox, which never delivers a message twice.
+    #[default]
+    Once,
+    First,
+    /// An earlier leader may have applied it.
+    Again,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -81,11 +108,35 @@ pub(crate) enum Effect {
     Publish(Publish),
     Event(Event),
     Gate(Name, GateEffect),
+    ReadBack(Name, ReadBack),
+    /// Keep this call in the queue of rejected messages, since nobody gets its refusal.
+    Reject {
+        call: Vec<u8>,
+        reason: String,
+    },
+}
+
+/// What to do with a work queue whose jobs takers need.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum ReadBack {
+    /// Consume it, in place of any earlier consumer.
+    Start {
+        prefetch: u16,
+    },
+    /// Reject these of that consumer's deliveries, and ack all others up to this tag.
+    Settle {
+        consumer: u64,
+        rejected: Vec<u64>,
+        acked_through: Option<u64>,
+    },
+    Stop,
 }
 
 #[derive(Clone, Debug)]
 pub(crate) struct Reply {
     pub to: Name,
+    /// A kind's exchange, for an answer that only a caller who is bound to that may see.
+    pub exchange: Option<Name>,
     pub correlation_id: Option<Name>,
     pub body: ReplyBody,
     /// Workers whose queues must exist before this is sent.
@@ -119,11 +170,22 @@ pub(crate) enum Inquiry {
     Marker(u64),
     /// Count the messages that are ready in this queue.
     Measure(Name),
+    /// Whether this caller is bound to the exchange of this work queue.
+    Binding {
+        caller: Name,
+        queue: Name,
+    },
 }
 
 impl Output {
     pub fn is_empty(&self) -> bool {
         self.changes.is_empty() && self.effects.is_empty() && self.inquiries.is_empty()
+    }
+}
+
+impl Reply {
+    pub fn new(to: Name, correlation_id: Option<Name>, body: ReplyBody) -> Reply {
+        Reply { to, exchange: None, correlation_id, body, declares: Vec::new() }
     }
 }
 

@@ -13,6 +13,8 @@
 //! | [`scheduler`] | Lanes: whose job enters a queue next, limits, pauses |
 //! | [`callers`] | Which workers and producers are alive |
 //! | [`waiters`] | Calls that wait on a work |
+//! | [`takers`] | `take`, and reading work queues back for it |
+//! | [`receipts`] | Which messages have been applied |
 //! | [`flows`] | Chains and groups |
 //! | [`schedules`] | Cron and intervals |
 //! | [`gates`] | Ordinary messages, which pass as jobs do |
@@ -31,10 +33,12 @@ mod given;
 mod io;
 mod kinds;
 mod queries;
+mod receipts;
 mod scheduler;
 mod schedules;
 mod settings;
 mod standbys;
+mod takers;
 #[cfg(test)]
 pub(crate) mod tests;
 mod timers;
@@ -43,20 +47,23 @@ mod urls;
 mod waiters;
 mod works;
 
-use callers::{Holdings, REAP_STEP};
+use callers::{Holdings, REAP_STEP, Wait};
 use context::Context;
 use flows::Flows;
 use gates::Gates;
 pub(crate) use gates::{Forwarded, GateEffect, GateInput, Observation, Offer};
 pub(crate) use io::{
-    Depth, Effect, Envelope, Input, Inquiry, Liveness, Output, Publish, Reply, ReplyBody,
+    Depth, Effect, Envelope, InboxDelivery, Input, Inquiry, Liveness, Output, Publish,
+    QueuedMessage, ReadBack, Reply, ReplyBody,
 };
 pub(crate) use kinds::{Histogram, KindFigures};
 use kinds::{Listings, Processes};
+use receipts::Receipts;
 use schedules::Schedules;
 pub(crate) use settings::Settings;
 pub(crate) use standbys::Peer;
 use standbys::Standbys;
+use takers::Takers;
 use waiters::Waiters;
 use works::{Update, Works};
 
@@ -74,6 +81,8 @@ const STANDBY_ROWS: usize = 500_000;
 pub(crate) struct Rules {
     works: Works,
     waiters: Waiters,
+    takers: Takers,
+    receipts: Receipts,
     flows: Flows,
     schedules: Schedules,
     gates: Gates,
@@ -86,8 +95,20 @@ impl Rules {
     /// With no rows. Until they [`lead`](Rules::lead), they only [`follow`](Rules::follow).
     pub fn new(settings: Settings) -> Rules {
         let (waiters, flows, schedules, gates, processes, listings, standbys) = Default::default();
+        let (takers, receipts) = Default::default();
         let works = Works::new(Context::new(settings));
-        Rules { works, waiters, flows, schedules, gates, processes, listings, standbys }
+        Rules {
+            works,
+            waiters,
+            takers,
+            receipts,
+            flows,
+            schedules,
+            gates,
+            processes,
+            listings,
+            standbys,
+        }
     }
 
     /// Takes a change that a leader has made, and returns the one that undoes it. The large indexes
@@ -131,6 +152,7 @@ impl Rules {
         works.restart();
         self.flows.restart();
         (self.waiters, self.schedules) = (Waiters::take_over(works), Schedules::new(&works.cx));
+        (self.takers, self.receipts) = (Takers::take_over(works), Receipts::take_over(&works.cx));
         (self.processes, self.listings, self.standbys) = Default::default();
         works.callers.probe_everyone(&mut works.cx);
         works.repeat_last_grants();
@@ -179,10 +201,25 @@ impl Rules {
             Input::HearsEvents(hears) => works.callers.set_hears_events(&mut works.cx, hears),
             Input::Probed(caller, liveness) => self.on_probed(&caller, liveness),
             Input::Marker(number) => works.on_marker(number),
-            Input::FastInbox(routing_key) => works.cx.term.fast_inbox = (routing_key, now),
+            Input::FastInbox(routing_key) => {
+                works.cx.term.fast_inbox = (routing_key, now);
+                self.receipts.on_inbox_reopened();
+            }
             Input::Alarm => works.callers.on_alarm(now),
             Input::Published { key, serial, outcome } => works.on_published(key, serial, outcome),
-            Input::Measured { queue, depth } => works.on_measured(&queue, depth),
+            Input::Measured { queue, depth } => {
+                works.on_measured(&queue, depth);
+                self.takers.on_measured(works, &queue);
+            }
+            Input::Bound { caller, queue, is_bound } => {
+                self.takers.on_bound(works, &caller, &queue, is_bound);
+            }
+            Input::Returned { caller, queue, runs } => {
+                self.takers.on_returned(works, &caller, &queue, &runs);
+            }
+            Input::Read { queue, consumer, messages } => {
+                self.takers.on_read(works, queue, consumer, messages);
+            }
             Input::Gate(name, input) => self.gates.apply(works, name, input),
             Input::Warning(topic, text) => works.cx.warn(topic, text),
             Input::Standby { lag, peer } => self.standbys.on_tick(&works.cx, peer, lag),
@@ -200,6 +237,8 @@ impl Rules {
             // Every part takes a step in each round, so that none can starve another.
             steps += ROUND_STEPS + self.reap_caller() + self.works.step();
             self.pass_on_updates();
+            steps += ROUND_STEPS * self.takers.step(&mut self.works);
+            self.pass_on_updates();
             self.waiters.step(&mut self.works);
             self.pass_on_updates();
             steps += self.flows.step(&mut self.works);
@@ -207,9 +246,11 @@ impl Rules {
             self.schedules.step(&mut self.works);
             self.pass_on_updates();
         }
-        self.listings.step(&mut self.works, &self.processes);
+        self.listings.step(&mut self.works, &self.processes, &self.takers);
         self.gates.forward(&mut self.works);
         self.works.recall_early_claims();
+        let Works { cx, callers, .. } = &mut self.works;
+        self.receipts.end_turn(cx, |until| callers.has_heard(until));
         self.works.cx.take_output()
     }
 
@@ -220,7 +261,7 @@ impl Rules {
     /// When [`end_turn`](Rules::end_turn) next has something to do.
     pub fn deadline(&self) -> Option<Time> {
         let others = self.gates.deadline(&self.works).min(self.listings.deadline(&self.works));
-        let next = self.next_deadline().min(others);
+        let next = self.next_deadline().min(others).min(self.receipts.deadline());
         let deadline = if self.works.cx.has_output() { Time(0) } else { next };
         Some(deadline).filter(|deadline| *deadline != Time::NEVER)
     }
@@ -242,7 +283,7 @@ impl Rules {
         let Rules { works, waiters, flows, schedules, .. } = self;
         let others =
             [works.callers.deadline(), waiters.deadline(), flows.deadline(), schedules.deadline()];
-        others.into_iter().fold(works.deadline(), Time::min)
+        others.into_iter().fold(works.deadline().min(self.takers.deadline(works)), Time::min)
     }
 
     /// Tells the parts that wait on works what has become of them.
@@ -261,6 +302,9 @@ impl Rules {
                 Update::RunsAgain(key) => works.run_again(key),
             }
         }
+        for (position, answer) in waiters.take_late_answers() {
+            self.receipts.note_late_answer(works.cx.now, position, &answer);
+        }
     }
 
     fn on_probed(&mut self, caller: &Name, liveness: Liveness) {
@@ -274,13 +318,18 @@ impl Rules {
 
     /// Ends some of a dead caller's waits and claims. Returns roughly how many.
     fn reap_caller(&mut self) -> usize {
-        let Rules { works, waiters, .. } = self;
+        let Rules { works, waiters, takers, .. } = self;
         let Some(Holdings { caller, waits, claims, may_hear }) =
             works.callers.next_to_reap(&mut works.cx)
         else {
             return 0;
         };
-        waits.into_iter().for_each(|id| waiters.remove(works, id));
+        for wait in waits {
+            match wait {
+                Wait::OnWork(id) => waiters.remove(works, id),
+                Wait::ForJobs(position) => drop(takers.remove(works, position)),
+            }
+        }
         let mut held = Vec::new();
         for (key, token) in claims {
             held.extend(works.reap(key, token));
@@ -300,6 +349,7 @@ impl Rules {
         if now < before {
             self.works.callers.on_clock_set_back(now);
             self.works.scheduler.on_clock_set_back(now);
+            self.receipts.on_clock_set_back(now);
         }
         if self.works.cx.is_from_wrong_clock(before) {
             self.works.scheduler.wake_every_lane();
@@ -327,6 +377,7 @@ impl Rules {
             ("scheduler", self.works.scheduler.check(cx)),
             ("callers", self.works.callers.check(cx)),
             ("waiters", self.waiters.check(cx)),
+            ("takers", self.takers.check(cx)),
             ("flows", self.flows.check(cx)),
             ("schedules", self.schedules.check(cx)),
             ("gates", self.gates.check(cx)),

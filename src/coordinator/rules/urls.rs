@@ -1,6 +1,12 @@
 //! `submit_urls` and `done_urls`: many jobs that differ only in their URLs, parsed once.
 
-use super::{Rules, calls::READ_AHEAD, given::Given, works::Works};
+use super::{
+    Rules,
+    calls::READ_AHEAD,
+    given::Given,
+    receipts::{Seen, first_answer},
+    works::Works,
+};
 use crate::{
     coordinator::store::{Asker, JobResult, Name},
     protocol::{Answer, Each, Job, Json, Refusal, State, check_url, limits},
@@ -11,8 +17,9 @@ impl Rules {
         &mut self,
         shared: &Json,
         urls: &[String],
+        seen: &mut Seen,
     ) -> Result<Answer, Refusal> {
-        self.for_each_url(shared, urls, |works, given| {
+        self.for_each_url(shared, urls, seen, |works, given| {
             // Most of a crawl's links are refused here, and those need no text.
             let work = works.get(given.key);
             if work.state() == State::Done {
@@ -28,8 +35,9 @@ impl Rules {
         shared: &Json,
         urls: &[String],
         asker: &Asker,
+        seen: &mut Seen,
     ) -> Result<Answer, Refusal> {
-        self.for_each_url(shared, urls, |works, given| {
+        self.for_each_url(shared, urls, seen, |works, given| {
             works.done(given.key, Some(given), None, JobResult::None, asker)
         })
     }
@@ -39,6 +47,7 @@ impl Rules {
         &mut self,
         shared: &Json,
         urls: &[String],
+        seen: &mut Seen,
         call: impl Fn(&mut Works, &mut Given) -> Result<Answer, Refusal>,
     ) -> Result<Answer, Refusal> {
         if urls.len() > limits::BATCH_CALLS || urls.len() * shared.len() > limits::BODY_BYTES {
@@ -48,6 +57,7 @@ impl Rules {
         }
         let (mut given, mut each) = (Given::parse(Job::with_url(shared, "-"))?, Each::default());
         given.check(&self.works.cx, false)?;
+        let mut indexes = 0..;
         for some in urls.chunks(READ_AHEAD) {
             // New lanes' names are allocated together, so that they do not fragment the heap.
             let located = Vec::from_iter(some.iter().map(|url| given.job.locate_url::<Name>(url)));
@@ -55,11 +65,15 @@ impl Rules {
             for lane in located.iter().filter_map(|(_, lane)| lane.as_deref()) {
                 std::hint::black_box(self.works.scheduler.has_jobs(lane));
             }
-            for (url, (key, lane)) in some.iter().zip(located) {
+            for ((url, (key, lane)), index) in some.iter().zip(located).zip(&mut indexes) {
                 (given.key, given.lane) = (key, lane.unwrap_or_default());
                 given.job.url.clone_from(url);
-                let answer = check_url(url).and_then(|()| call(&mut self.works, &mut given));
-                let answer = answer.unwrap_or_else(Answer::from);
+                let first = self.repeat(seen.first_answer(index), Some(key), &Asker::default());
+                let answer = first.unwrap_or_else(|| {
+                    let applied = check_url(url).and_then(|()| call(&mut self.works, &mut given));
+                    applied.unwrap_or_else(|refusal| Answer { key: Some(key), ..refusal.into() })
+                });
+                seen.push(|| first_answer(&answer));
                 self.pass_on_updates();
                 if each.push(&answer) {
                     self.works.cx.totals.calls += 1;

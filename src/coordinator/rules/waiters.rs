@@ -3,7 +3,7 @@
 use std::{collections::HashMap, ops::RangeInclusive};
 
 use super::{
-    callers::{caller, watched_caller},
+    callers::{Wait, check_caller, watched_caller},
     context::Context,
     given::Given,
     timers::Timers,
@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     coordinator::store::{Asker, CallId, Change, Name, Waiter, WaiterId, WaitingOp},
-    protocol::{Answer, ErrorCode, Key, Refusal, Span, State, Status, Time, Token},
+    protocol::{Answer, Call, Json, Key, Named, Refusal, Span, State, Status, Time, Token},
 };
 
 const DEFAULT_WAIT: Span = Span::seconds(60);
@@ -21,6 +21,8 @@ pub(super) struct Waiters {
     /// Where a resent call finds its first copy.
     positions: HashMap<(Key, Name, CallId), Token>,
     timeouts: Timers<WaiterId>,
+    /// The final answers of `submit`s that waited, by position, until they have their receipts.
+    late_answers: Vec<(Token, Answer)>,
 }
 
 impl Waiters {
@@ -46,11 +48,7 @@ impl Waiters {
     ) -> Result<Answer, Refusal> {
         let key = given.key;
         check(&works.cx, op, given, asker)?;
-        if let Some((id, waiter)) = self.find(&works.cx, key, asker) {
-            // Resent, perhaps in another batch: the answer goes to its newest address.
-            if waiter.asker != *asker {
-                self.put(works, id, Some(Waiter { asker: asker.clone(), ..waiter }));
-            }
+        if self.find(&works.cx, key, asker).is_some_and(|id| self.readdress(works, id, asker)) {
             return Ok(Answer::new(Status::Waiting));
         }
         let answer = attempt(works, op, given, asker, Timing::Ready)?;
@@ -76,6 +74,25 @@ impl Waiters {
             challenge(works, key, (op == WaitingOp::Start).then_some(id));
         }
         Ok(Answer::new(Status::Waiting))
+    }
+
+    /// A call has been resent, and its answer goes to its newest address. Returns whether it waits.
+    pub fn readdress(&mut self, works: &mut Works, id: WaiterId, asker: &Asker) -> bool {
+        let Some(waiter) = works.cx.store.waiters.get(&id).cloned() else { return false };
+        if waiter.asker != *asker {
+            self.remove(works, id);
+            self.put(works, id, Some(Waiter { asker: asker.clone(), ..waiter }));
+        }
+        true
+    }
+
+    pub fn take_late_answers(&mut self) -> Vec<(Token, Answer)> {
+        std::mem::take(&mut self.late_answers)
+    }
+
+    /// The position of the call that has last begun to wait on a work.
+    pub fn last_position(cx: &Context, key: Key) -> Token {
+        cx.store.waiters.range(waiting_on(key)).next_back().map_or(0, |(id, _)| id.1)
     }
 
     /// Answers those who wait on a work, and can now be answered.
@@ -138,10 +155,19 @@ impl Waiters {
     }
 
     pub fn answer(&mut self, works: &mut Works, id: WaiterId, answer: Answer) {
-        if let Some(asker) = works.cx.store.waiters.get(&id).map(|waiter| waiter.asker.clone()) {
-            self.remove(works, id);
-            works.cx.answer(&asker, answer);
+        let Some(Waiter { asker, op, job, .. }) = works.cx.store.waiters.get(&id).cloned() else {
+            return;
+        };
+        self.remove(works, id);
+        if op == WaitingOp::Submit {
+            self.late_answers.push((id.1, answer.clone()));
+            if let (None, Some(reason)) = (&asker.reply_to, answer.refusal()) {
+                let call =
+                    Json::of(&Named { call: &Call::Submit { job, wait: None }, call_id: None });
+                works.cx.reject(call.text().as_bytes(), &reason);
+            }
         }
+        works.cx.answer(&asker, answer);
     }
 
     /// With no answer.
@@ -169,10 +195,9 @@ impl Waiters {
         is_final
     }
 
-    fn find(&self, cx: &Context, key: Key, asker: &Asker) -> Option<(WaiterId, Waiter)> {
+    fn find(&self, cx: &Context, key: Key, asker: &Asker) -> Option<WaiterId> {
         cx.store.waiters.range(waiting_on(key)).next()?;
-        let id = (key, *self.positions.get(&(key, asker.reply_to.clone()?, asker.call()?))?);
-        Some((id, cx.store.waiters.get(&id)?.clone()))
+        Some((key, *self.positions.get(&(key, asker.reply_to.clone()?, asker.call()?))?))
     }
 
     fn put(&mut self, works: &mut Works, id: WaiterId, waiter: Option<Waiter>) {
@@ -181,7 +206,10 @@ impl Waiters {
         } else if let Some(old) = works.cx.store.waiters.get(&id) {
             self.timeouts.set(id, Time::NEVER);
             position(id, old).inspect(|position| _ = self.positions.remove(position));
-            old.asker.reply_to.iter().for_each(|caller| works.callers.remove_wait(caller, id));
+            old.asker
+                .reply_to
+                .iter()
+                .for_each(|caller| works.callers.remove_wait(caller, Wait::OnWork(id)));
         }
         works.cx.write(Change::Waiter(id, waiter.map(Box::new)));
     }
@@ -190,7 +218,7 @@ impl Waiters {
         self.timeouts.set(id, waiter.until);
         self.positions.extend(position(id, waiter).map(|position| (position, id.1)));
         if let Some(caller) = watched_caller(&works.cx, waiter) {
-            works.callers.add_wait(caller, id, works.cx.now);
+            works.callers.add_wait(caller, Wait::OnWork(id), works.cx.now);
         }
     }
 
@@ -216,13 +244,8 @@ pub(super) fn check(
     given: &Given,
     asker: &Asker,
 ) -> Result<(), Refusal> {
-    if matches!(op, WaitingOp::Request | WaitingOp::Start) && caller(cx, asker).is_none() {
-        let message = format!(
-            "a claim ends with its caller, so declare an exclusive queue named \
-             `{}` and give that as reply_to",
-            cx.settings.namespace.reply_queue("<random>")
-        );
-        return Err(Refusal::new(ErrorCode::NeedsReplyQueue, message));
+    if matches!(op, WaitingOp::Request | WaitingOp::Start) {
+        check_caller(cx, asker)?;
     }
     match op {
         WaitingOp::Submit | WaitingOp::Start => given.check(cx, op == WaitingOp::Start),

@@ -2,12 +2,13 @@
 //!
 //! Any of it may be lost. Callers resend, markers are sent again, and events are best effort.
 
-use std::{sync::Arc, time::Duration};
+use std::{future::pending, sync::Arc, time::Duration};
 
+use futures_util::future::OptionFuture;
 use tokio::{
-    sync::mpsc,
+    sync::{mpsc, watch},
     task::JoinSet,
-    time::{Instant, sleep_until, timeout},
+    time::{Instant, sleep, sleep_until, timeout},
 };
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{debug, warn};
@@ -17,16 +18,20 @@ use crate::{
     amqp::{self, Channel, Link, Message},
     coordinator::{
         replica::Control,
-        rules::{Reply, ReplyBody},
+        rules::{Input, Reply, ReplyBody},
     },
     protocol::{Answer, ErrorCode, Event, Namespace, Recipient, Refusal, limits},
 };
 
 /// Batches that may wait. Past this, the leader does too.
 const BATCHES: usize = 16;
-/// An ack is a synced write to the inbox, which the next call would wait behind. Calls that a crash
-/// leaves unacked are only repeated.
+/// An ack is a synced write to the inbox, which the next call would wait behind. The next leader
+/// knows the calls that a crash leaves unacked by their receipts.
 const ACK_AFTER: Duration = Duration::from_millis(25);
+const RETURNS: usize = 1_000;
+const RETURN_POLL: Duration = Duration::from_millis(1);
+const RETURN_READ_WITHIN: Duration = Duration::from_millis(500);
+const REASON_HEADER: &str = "x-warrener-refused";
 const DECLARING_AT_ONCE: usize = 1_000;
 const DECLARE_WITHIN: Duration = Duration::from_secs(10);
 
@@ -35,19 +40,28 @@ pub(super) enum Outgoing {
     Event(Event),
     /// With its queue.
     Control(String, Control),
+    /// For the queue of rejected messages.
+    Refused {
+        call: Vec<u8>,
+        reason: String,
+    },
     Ack(Channel, u64),
     Reject(Channel, u64),
 }
 
 pub(super) struct Answers {
     batches: mpsc::Sender<Vec<Outgoing>>,
+    returned: mpsc::Receiver<Input<'static>>,
     sender: AbortOnDropHandle<()>,
 }
 
 impl Answers {
     pub fn new(config: &Config, link: &Arc<Link>, queues: Arc<Queues>) -> Answers {
         let (batches, inbound) = mpsc::channel(BATCHES);
+        let (returns, returned) = mpsc::channel(RETURNS);
         let sender = Sender {
+            returns,
+            look_for_returns_until: None,
             namespace: config.settings.namespace.clone(),
             replies: Sink::new(link),
             events: Sink::new(link),
@@ -56,12 +70,24 @@ impl Answers {
             declaring: JoinSet::new(),
             owed: None,
         };
-        Answers { batches, sender: AbortOnDropHandle::new(tokio::spawn(sender.run(inbound))) }
+        Answers {
+            batches,
+            returned,
+            sender: AbortOnDropHandle::new(tokio::spawn(sender.run(inbound))),
+        }
     }
 
     pub async fn send(&self, batch: Vec<Outgoing>) {
         // The sender lives as long as this does.
         let _ = self.batches.send(batch).await;
+    }
+
+    /// An answer with runs that has come back from the broker. Safe to cancel.
+    pub async fn next_returned(&mut self) -> Option<Input<'static>> {
+        match self.returned.recv().await {
+            None => pending().await,
+            returned => returned,
+        }
     }
 
     /// Waits until all that was sent has reached the broker. Nothing can be sent afterwards.
@@ -81,6 +107,9 @@ struct Sender {
     queues: Arc<Queues>,
     /// Replies that wait for a work queue, and hold up no other.
     declaring: JoinSet<Option<Reply>>,
+    returns: mpsc::Sender<Input<'static>>,
+    /// The socket tells of a return before lapin has read its body.
+    look_for_returns_until: Option<Instant>,
     /// The newest ack, and when it is due.
     owed: Option<(Channel, u64, Instant)>,
 }
@@ -88,11 +117,19 @@ struct Sender {
 impl Sender {
     async fn run(mut self, mut batches: mpsc::Receiver<Vec<Outgoing>>) {
         self.replies.open().await;
+        let mut is_open = true;
         loop {
             let due = self.owed.as_ref().map(|(.., due)| *due);
             tokio::select! {
                 () = async { sleep_until(due.unwrap_or_else(Instant::now)).await }, if due.is_some() => self.ack().await,
-                Some(batch) = batches.recv() => self.send(batch).await,
+                batch = batches.recv(), if is_open => match batch {
+                    Some(batch) => self.send(batch).await,
+                    None => is_open = false,
+                },
+                () = self.replies.returned(), if is_open => {
+                    self.look_for_returns_until = Some(Instant::now() + RETURN_READ_WITHIN);
+                }
+                () = sleep(RETURN_POLL), if is_open && self.look_for_returns_until.is_some() => self.pass_on_returns(),
                 Some(declared) = self.declaring.join_next() => {
                     self.send(declared.ok().flatten().map(Outgoing::Reply).into_iter().collect()).await;
                 }
@@ -105,7 +142,6 @@ impl Sender {
     }
 
     async fn send(&mut self, batch: Vec<Outgoing>) {
-        let may_switch = batch.iter().any(names_fast_inbox);
         for outgoing in batch {
             match outgoing {
                 Outgoing::Reply(reply) if reply.declares.is_empty() => self.reply(reply).await,
@@ -121,6 +157,11 @@ impl Sender {
                     let message = Message { priority, ..Message::to_queue(queue, json(&note)) };
                     self.replies.push(Message { kind: Some(CONTROL), ..message }).await;
                 }
+                Outgoing::Refused { call, reason } => {
+                    let message = Message::to_queue(self.namespace.rejected(), call);
+                    let headers = vec![(REASON_HEADER.into(), reason)];
+                    self.replies.push(Message { headers, persistent: true, ..message }).await;
+                }
                 Outgoing::Ack(channel, tag) => {
                     let due = self.owed.take().map_or(Instant::now() + ACK_AFTER, |(.., due)| due);
                     self.owed = Some((channel, tag, due));
@@ -128,13 +169,21 @@ impl Sender {
                 Outgoing::Reject(channel, tag) => drop(channel.reject(tag).await),
             }
         }
-        // Ack before a caller learns of the fast inbox. Otherwise a new leader could be given its
-        // earlier calls again, after its later ones.
-        if may_switch {
-            self.ack().await;
-        }
         for sink in [&mut self.replies, &mut self.direct, &mut self.events] {
             sink.flush().await;
+        }
+        self.pass_on_returns();
+    }
+
+    /// A return that finds no room is left to its caller's resend, or its death.
+    fn pass_on_returns(&mut self) {
+        let Some(until) = self.look_for_returns_until else { return };
+        self.look_for_returns_until.take_if(|_| until <= Instant::now());
+        for message in self.replies.channel.iter().flat_map(Channel::take_returns) {
+            let runs = serde_json::from_slice::<Answer>(&message.body).ok().and_then(|it| it.runs);
+            let runs = runs.into_iter().flatten().map(|run| (run.key, run.token)).collect();
+            let (caller, queue) = (message.routing_key().into(), message.exchange().into());
+            let _ = self.returns.try_send(Input::Returned { caller, queue, runs });
         }
     }
 
@@ -152,8 +201,10 @@ impl Sender {
             None => return,
         };
         let correlation_id = reply.correlation_id.as_deref().map(str::to_owned);
-        let message = Message::to_queue(&*reply.to, reply.body.into_bytes());
-        sink.push(Message { correlation_id, ..message }).await;
+        let (exchange, mandatory) = (reply.exchange.as_deref(), reply.exchange.is_some());
+        let message =
+            Message::to_exchange(exchange.unwrap_or_default(), &*reply.to, reply.body.into_bytes());
+        sink.push(Message { correlation_id, mandatory, ..message }).await;
     }
 
     fn declare_first(&mut self, mut reply: Reply) {
@@ -184,10 +235,6 @@ impl Sender {
     }
 }
 
-fn names_fast_inbox(outgoing: &Outgoing) -> bool {
-    matches!(outgoing, Outgoing::Reply(Reply { body: ReplyBody::Answer(it), .. }) if it.fast_inbox.is_some())
-}
-
 fn json(value: &impl serde::Serialize) -> Vec<u8> {
     serde_json::to_vec(value).unwrap_or_default()
 }
@@ -196,21 +243,41 @@ fn json(value: &impl serde::Serialize) -> Vec<u8> {
 struct Sink {
     link: Arc<Link>,
     channel: Option<Channel>,
+    /// Those of the channel's connection.
+    returns: Option<watch::Receiver<String>>,
     pending: Vec<Message>,
     pending_bytes: usize,
 }
 
 impl Sink {
     fn new(link: &Arc<Link>) -> Sink {
-        Sink { link: link.clone(), channel: None, pending: Vec::new(), pending_bytes: 0 }
+        Sink {
+            link: link.clone(),
+            channel: None,
+            returns: None,
+            pending: Vec::new(),
+            pending_bytes: 0,
+        }
     }
 
     async fn open(&mut self) -> Option<&Channel> {
         if !self.channel.as_ref().is_some_and(Channel::is_open) {
-            let opened = self.link.channel().await;
-            self.channel = opened.inspect_err(|error| debug!("cannot answer: {error}")).ok();
+            let opening = async {
+                let connection = self.link.connection().await?;
+                amqp::Result::Ok((connection.channel().await?, connection.returns()))
+            };
+            let opened = opening.await.inspect_err(|error| debug!("cannot answer: {error}"));
+            (self.channel, self.returns) = opened.ok().unzip();
         }
         self.channel.as_ref()
+    }
+
+    /// Completes when the broker has begun to return a message. Safe to cancel.
+    async fn returned(&mut self) {
+        let changed = OptionFuture::from(self.returns.as_mut().map(watch::Receiver::changed));
+        if !matches!(changed.await, Some(Ok(()))) {
+            pending().await
+        }
     }
 
     async fn push(&mut self, message: Message) {

@@ -13,8 +13,12 @@ use crate::{
     amqp::{
         self, Channel, Connection, Consume, Consumer, Delivery, Flaw, ReadLimits, Retry, topology,
     },
-    coordinator::{replica::InboxMessage, rules::Envelope, store::Name},
-    protocol::{Namespace, limits},
+    coordinator::{
+        replica::InboxMessage,
+        rules::{Envelope, InboxDelivery},
+        store::Name,
+    },
+    protocol::{Namespace, Sequence, limits},
 };
 
 /// The AMQP `type` of a [`Control`](crate::coordinator::replica::Control).
@@ -143,7 +147,11 @@ async fn try_open(config: &Config) -> amqp::Result<Open> {
     Ok(Open { connection, channel, consumer, fast })
 }
 
-pub(super) fn read<'a>(delivery: &'a Delivery, namespace: &Namespace) -> InboxMessage<'a> {
+pub(super) fn read<'a>(
+    delivery: &'a Delivery,
+    is_fast: bool,
+    namespace: &Namespace,
+) -> InboxMessage<'a> {
     let body = match delivery.flaw() {
         None => Some(delivery.body.as_slice()),
         Some(Flaw::TooLarge) => None,
@@ -158,6 +166,14 @@ pub(super) fn read<'a>(delivery: &'a Delivery, namespace: &Namespace) -> InboxMe
         reply_to: delivery.reply_to().map(Into::into),
         correlation_id: delivery.correlation_id().map(Into::into),
         is_admin: namespace.local(delivery.exchange()) == Some("admin"),
+        // One that is not text must be refused, and not ignored.
+        sequence: (delivery.has_header(Sequence::HEADER))
+            .then(|| delivery.text_header(Sequence::HEADER).unwrap_or_default().into()),
+        delivery: match delivery.is_redelivered {
+            _ if is_fast => InboxDelivery::Once,
+            false => InboxDelivery::First,
+            true => InboxDelivery::Again,
+        },
     };
     InboxMessage::Calls(envelope, body)
 }

@@ -5,6 +5,7 @@
 //! publishes.
 
 mod answers;
+mod bindings;
 mod events;
 mod fast_inbox;
 pub(super) mod gates;
@@ -15,6 +16,7 @@ mod pool;
 mod probes;
 mod publisher;
 mod queues;
+mod readers;
 mod repair;
 mod session;
 mod stream;

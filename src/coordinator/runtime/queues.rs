@@ -6,6 +6,7 @@ use std::{
     time::Duration,
 };
 
+use dashmap::DashMap;
 use tokio::{sync::Semaphore, time::sleep};
 
 use super::{Config, pool::Pool};
@@ -14,7 +15,7 @@ use crate::{
         self, Link,
         topology::{self, Queue},
     },
-    coordinator::rules::Depth,
+    coordinator::{rules::Depth, store::Name},
     protocol::Namespace,
 };
 
@@ -32,9 +33,25 @@ pub(super) struct Queues {
     pub namespace: Namespace,
     /// Workers whose queues this coordinator has declared.
     declared: Mutex<HashSet<String>>,
+    /// How many consumers this coordinator has of each queue.
+    own_consumers: DashMap<Name, u32>,
     /// By a hash of the worker. A second declare can return while the first is still starting the
     /// queue.
     declaring: [tokio::sync::Mutex<()>; 32],
+}
+
+pub(super) struct OwnConsumer<'a> {
+    queues: &'a Queues,
+    queue: Name,
+}
+
+impl Drop for OwnConsumer<'_> {
+    fn drop(&mut self) {
+        self.queues.own_consumers.remove_if_mut(&self.queue, |_, count| {
+            *count -= 1;
+            *count == 0
+        });
+    }
 }
 
 impl Queues {
@@ -45,11 +62,12 @@ impl Queues {
             link,
             namespace: config.settings.namespace.clone(),
             declared: Mutex::default(),
+            own_consumers: DashMap::new(),
             declaring: Default::default(),
         }
     }
 
-    /// Always asks the broker: the queue may have been deleted.
+    /// The kind's queue and its exchange. Always asks the broker: either may have been deleted.
     pub async fn declare(&self, worker: &str) -> amqp::Result<()> {
         let stripe = crc32fast::hash(worker.as_bytes()) as usize % self.declaring.len();
         let _alone = self.declaring[stripe].lock().await;
@@ -58,7 +76,7 @@ impl Queues {
         if was_declared && self.count(&queue.name).await?.is_none() {
             sleep(STAY_DELETED_FOR).await;
         }
-        topology::ensure(&*self.link.connection().await?, &queue).await?;
+        topology::declare_kind(&*self.link.connection().await?, &queue).await?;
         let mut declared = self.declared();
         if declared.len() == REMEMBERED {
             declared.clear();
@@ -79,8 +97,16 @@ impl Queues {
 
     /// A queue that does not exist is empty.
     pub async fn measure(&self, queue: &str) -> amqp::Result<Depth> {
-        let (ready, consumers) = self.count(queue).await?.unwrap_or_default();
-        Ok(Depth { ready, consumers })
+        let own = || self.own_consumers.get(queue).map_or(0, |count| *count);
+        let (own_before, counted) = (own(), self.count(queue).await?);
+        let (ready, consumers) = counted.unwrap_or_default();
+        Ok(Depth { ready, consumers: consumers.saturating_sub(own().max(own_before)) })
+    }
+
+    /// Measures leave one consumer of the queue out, until what this returns is dropped.
+    pub fn count_as_own(&self, queue: &Name) -> OwnConsumer<'_> {
+        *self.own_consumers.entry(queue.clone()).or_default() += 1;
+        OwnConsumer { queues: self, queue: queue.clone() }
     }
 
     async fn count(&self, queue: &str) -> amqp::Result<Option<(u32, u32)>> {

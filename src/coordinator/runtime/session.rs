@@ -17,6 +17,7 @@ use tracing::{debug, error, info, warn};
 use super::{
     Config, Error, Health,
     answers::{Answers, Outgoing},
+    bindings::Bindings,
     events::Events,
     gates::Gates,
     inbox::{self, Arrival, Inbox},
@@ -25,6 +26,7 @@ use super::{
     probes::Probes,
     publisher::Publisher,
     queues::Queues,
+    readers::Readers,
     stream::{Entry, Stream},
     tail::{Report, SyncedTail},
     timeouts::Timeout,
@@ -64,10 +66,12 @@ pub(super) struct Session<'a> {
     publisher: Publisher,
     gates: Gates,
     probes: Probes,
+    bindings: Arc<Bindings>,
+    readers: Readers,
     queues: Arc<Queues>,
     links: Links,
     link_check: JoinSet<amqp::Result<bool>>,
-    measures: JoinSet<Input<'static>>,
+    inquiries: JoinSet<Input<'static>>,
     /// Where the journal begins is looked up now and then, since a policy can trim it.
     first_offset: JoinSet<Option<u64>>,
     /// As last logged.
@@ -100,10 +104,12 @@ impl<'a> Session<'a> {
             publisher: Publisher::new(links.jobs.clone(), queues.clone()),
             gates: Gates::new(config),
             probes: Probes::new(config, links.probes.clone()),
+            bindings: Arc::new(Bindings::new(links.probes.clone(), queues.clone())),
+            readers: Readers::new(&config.settings.name, links.work_queues.clone(), queues.clone()),
             links,
             link_check: JoinSet::new(),
             queues,
-            measures: JoinSet::new(),
+            inquiries: JoinSet::new(),
             first_offset: JoinSet::new(),
             warnings: Vec::new(),
             busy: Duration::ZERO,
@@ -154,8 +160,10 @@ impl<'a> Session<'a> {
                 arrival = self.inbox.next(), if takes_calls => self.receive(arrival),
                 outcomes = self.publisher.next() => self.apply(outcomes),
                 input = self.gates.next(is_stopping) => self.apply([input]),
+                read = self.readers.next(), if !is_stopping => self.apply(read),
+                returned = self.answers.next_returned() => self.apply(returned),
                 liveness = self.probes.next() => self.apply(liveness),
-                Some(Ok(measure)) = self.measures.join_next() => self.apply([measure]),
+                Some(Ok(found)) = self.inquiries.join_next() => self.apply([found]),
                 Some(Ok(Some(first))) = self.first_offset.join_next() => self.replica.on_first_offset(first, now()),
                 Some(Ok(checked)) = self.link_check.join_next() => match checked {
                     Ok(is_blocked) => self.apply(is_blocked.then_some(Input::Alarm)),
@@ -228,7 +236,7 @@ impl<'a> Session<'a> {
 
     fn deliver(&mut self, tag: Option<u64>, delivery: &Delivery) {
         self.last_intake = (Instant::now(), self.publisher.crowding());
-        let message = inbox::read(delivery, &self.config.settings.namespace);
+        let message = inbox::read(delivery, tag.is_none(), &self.config.settings.namespace);
         self.timed(|replica, now| replica.deliver(tag, message, now));
     }
 
@@ -306,6 +314,13 @@ impl<'a> Session<'a> {
                 }
                 Action::Effect(Effect::Publish(publish)) => self.publisher.push(publish),
                 Action::Effect(Effect::Gate(name, effect)) => self.gates.carry_out(name, effect),
+                Action::Effect(Effect::ReadBack(queue, order)) => {
+                    self.readers.carry_out(queue, order)
+                }
+                Action::Effect(Effect::Reject { call, reason }) => {
+                    batch.push(Outgoing::Refused { call, reason })
+                }
+                Action::CheckBinding { caller, queue } => self.check_binding(caller, queue),
                 Action::Probe(caller) => self.probes.push(caller),
                 Action::Measure(queue) => self.measure(queue),
                 Action::Post(note) => batch.push(Outgoing::Control(namespace.inbox(), note)),
@@ -352,10 +367,19 @@ impl<'a> Session<'a> {
     /// The rules ask about a queue once at a time, which bounds these tasks.
     fn measure(&mut self, queue: Name) {
         let queues = self.queues.clone();
-        self.measures.spawn(async move {
+        self.inquiries.spawn(async move {
             let failed = |error: &_| debug!(%queue, "cannot measure: {error}");
             let depth = queues.measure(&queue).await.inspect_err(failed).ok();
             Input::Measured { queue, depth }
+        });
+    }
+
+    /// Likewise, they ask about a binding once at a time.
+    fn check_binding(&mut self, caller: Name, queue: Name) {
+        let bindings = self.bindings.clone();
+        self.inquiries.spawn(async move {
+            let is_bound = bindings.check(&caller, &queue).await;
+            Input::Bound { caller, queue, is_bound }
         });
     }
 

@@ -9,7 +9,7 @@ use super::{Planted, World, broker::Mail, facts::Arrival, pipe::Pipe, workload::
 use crate::{
     client::tracker::{ClaimGuard, RESEND_AFTER, Reply, ReplySender, Timeout, Tracker},
     coordinator::{rules::Envelope, store::Name},
-    protocol::{Answer, Body, ErrorCode, Json, Span, Status, Time},
+    protocol::{Body, ErrorCode, Json, Span, Status, Time},
 };
 
 pub(super) const PREFETCH: usize = 3;
@@ -41,7 +41,8 @@ impl Caller {
     pub fn new(is_worker: bool, world: &mut World) -> Caller {
         let name = Name::from(format!("warrener.reply.{}", world.broker.new_id()));
         world.broker.reply_queues.insert(name.clone(), Pipe::default());
-        let (tracker, replies, pending) = (Tracker::new(), unbounded_channel(), BTreeMap::new());
+        let (tracker, replies, pending) =
+            (Tracker::new(world.broker.new_id().into()), unbounded_channel(), BTreeMap::new());
         Caller { name, is_worker, tracker, replies, pending, calls: 0, outbox: Pipe::default() }
     }
 
@@ -131,14 +132,14 @@ impl Caller {
             let (id, body) = (message.id, self.tracker.send(&message, now).unwrap());
             calls(&body).iter().for_each(|call| world.oracle.facts.note_call(call));
             let (reply_to, correlation_id) = (Some(self.name.clone()), Some(id.to_string().into()));
-            let envelope = Envelope { reply_to, correlation_id, is_admin: false };
+            let sequence = message.sequence.map(|it| it.to_string());
+            let envelope = Envelope { reply_to, correlation_id, sequence, ..Envelope::default() };
             self.outbox.push(world.soon(), (message.fast, Mail::Calls(envelope, body)));
         }
     }
 
-    fn on_reply(&mut self, Reply { number, answer, guard }: Reply, world: &mut World) {
-        let (mut pending, answer) =
-            (self.pending.remove(&number).unwrap(), Answer::from(answer.unwrap()));
+    fn on_reply(&mut self, Reply { number, answer, guard, .. }: Reply, world: &mut World) {
+        let (mut pending, answer) = (self.pending.remove(&number).unwrap(), answer.unwrap());
         pending.guard.take().into_iter().for_each(ClaimGuard::settle);
         let job = pending.call["job"].clone();
         match guard {

@@ -1,6 +1,6 @@
 //! What is stored. These types are the journal's format: their fields and variants are encoded
 //! by position. To change one that has been released, freeze a copy as [`v1`] does, and raise the
-//! version in `journal::record`.
+//! version in `journal::record`. Format 3 only added tables and variants, so it reads format 2 as it is.
 
 mod changes;
 mod flow;
@@ -11,10 +11,12 @@ mod lane;
 mod name_map;
 mod packed;
 mod page;
+mod receipt;
 mod schedule;
 mod sharded;
 mod shards;
 mod tables;
+mod take;
 pub(crate) mod v1;
 mod waiter;
 mod work;
@@ -29,9 +31,11 @@ pub(crate) use lane::{
 };
 pub(crate) use name_map::NameMap;
 pub(crate) use page::{Page, PageId};
+pub(crate) use receipt::{FirstAnswer, Receipt, ReceiptId};
 pub(crate) use schedule::{Schedule, When};
 pub(crate) use sharded::Shard;
 pub(crate) use tables::{Change, RowId, Store};
+pub(crate) use take::Take;
 pub(crate) use waiter::{Asker, CallId, Waiter, WaiterId, WaitingOp};
 pub(crate) use work::{
     Attempt, Claim, Dead, Held, History, JobResult, KeptJob, Publishing, Request, Retired,

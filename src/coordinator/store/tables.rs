@@ -6,13 +6,14 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Breaker, BreakerId, Flow, FlowNo, Frontier, Gate, Lane, Member, MemberId, Name, Page, PageId,
-    Schedule, Shard, Waiter, WaiterId, Work, shards::Shards,
+    Receipt, ReceiptId, Schedule, Shard, Take, Waiter, WaiterId, Work, shards::Shards,
 };
 use crate::protocol::{Json, Key, Time, Token};
 
-/// Declares each table beside the works once, for the store, its changes and its sweep.
+/// Declares each table beside the works once, for the store, its changes and its sweep. A new table
+/// goes last. `+ Page` marks where the frontier's pages stand among them.
 macro_rules! tables {
-    ($($Table:ident $table:ident: $Id:ty => $Row:ty,)*) => {
+    ($($Table:ident $table:ident: $Id:ty => $Row:ty, $(+ $Page:ident,)?)*) => {
         /// Everything that survives a coordinator. The tables are for reading: only
         /// [`apply`](Store::apply) keeps the count of bytes right.
         #[derive(Clone, Default)]
@@ -30,17 +31,17 @@ macro_rules! tables {
         #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
         pub(crate) enum Change {
             Work(Key, Option<Work>),
-            $($Table($Id, Option<Box<$Row>>),)*
-            /// Only in a sweep: several works as they now are.
-            Page(Box<Page>),
+            $($Table($Id, Option<Box<$Row>>), $(
+                /// Only in a sweep: several works as they now are.
+                $Page(Box<Page>),
+            )?)*
         }
 
         /// Where a row is. Sweeps go in this order.
         #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
         pub(crate) enum RowId {
             Work(Key),
-            $($Table($Id),)*
-            Page(PageId),
+            $($Table($Id), $($Page(PageId),)?)*
         }
 
         impl Change {
@@ -91,10 +92,13 @@ macro_rules! tables {
                         .range::<$Id, _>((from, Bound::Unbounded))
                         .map(|(id, row)| Change::$Table(id.to_owned(), Some(Box::new(row.clone()))))
                         .take_while(move |change| after.is_none_or(|after| change.id() > *after))
-                }))*.chain({
-                    let after = if let Some(RowId::Page(id)) = after { Some(id) } else { None };
-                    self.frontier.pages_after(after).map(|page| Change::Page(Box::new(page.clone())))
-                })
+                })$(.chain({
+                    let from = if let Some(RowId::$Page(id)) = after { Some(id) } else { None };
+                    self.frontier
+                        .pages_after(from)
+                        .map(|page| Change::$Page(Box::new(page.clone())))
+                        .take_while(move |change| after.is_none_or(|after| change.id() > *after))
+                }))?)*
             }
         }
     };
@@ -110,6 +114,10 @@ tables! {
     Breaker breakers: BreakerId => Breaker,
     Gate gates: Name => Gate,
     KindPause kind_pauses: Name => Time,
+    + Page,
+    Receipt receipts: ReceiptId => Receipt,
+    Take takes: Token => Take,
+    QueuePause queue_pauses: BreakerId => Name,
 }
 
 impl Store {

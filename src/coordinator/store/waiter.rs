@@ -41,7 +41,7 @@ pub(crate) struct Asker {
 }
 
 /// What makes two calls of one caller the same call.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(crate) struct CallId(Name, Option<u32>);
 
 impl CallId {

@@ -116,9 +116,19 @@ pub(crate) struct Run {
 pub(crate) enum RunMode {
     /// Its consumer retries by itself, so the job is never published.
     NotKept,
+    /// Its consumer has a copy from a queue.
     Usual,
-    /// It was claimed before its worker had a free slot, so it may not have begun.
+    /// The same, claimed before its worker had a free slot, so it may not have begun.
     Early,
+    /// It came from `take`, so no queue has a copy.
+    Taken,
+    TakenEarly,
+    /// It must run alone, so its `run_for` begins when its caller's older claims have ended.
+    Isolating {
+        is_taken: bool,
+    },
+    /// It was taken, and is revoked for its `run_for`. Its worker may be frozen, and not at fault.
+    Overdue,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -139,6 +149,7 @@ pub(crate) struct History {
     pub accepted: Option<Token>,
     /// A second copy may be in a queue.
     pub spare: bool,
+    /// Once a run has failed or been throttled, the start of the first such run.
     pub first_start: Option<Time>,
     /// When the job's own `retry_for` runs out, once it has been put back.
     pub retry_until: Option<Time>,
@@ -302,6 +313,17 @@ impl Work {
     /// Drops an empty history, so that equal works have equal rows.
     pub fn tidy(&mut self) {
         self.history.take_if(|history| **history == NO_HISTORY);
+    }
+}
+
+impl RunMode {
+    pub fn is_taken(self) -> bool {
+        use RunMode::*;
+        matches!(self, Taken | TakenEarly | Isolating { is_taken: true } | Overdue)
+    }
+
+    pub fn is_early(self) -> bool {
+        matches!(self, RunMode::Early | RunMode::TakenEarly)
     }
 }
 

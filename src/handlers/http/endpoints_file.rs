@@ -11,10 +11,13 @@ use std::{
 };
 
 use tokio::{sync::Mutex, task::spawn_blocking, time::sleep};
-use tracing::{error, info};
+use tracing::{error, info, warn};
 
 use super::endpoint::{self, Endpoint};
-use crate::protocol::{Job, host_lane};
+use crate::{
+    client::Failure,
+    protocol::{Job, host_lane},
+};
 
 const FILE_BYTES: usize = 32 << 20;
 /// A file that changed more recently than this may be half written.
@@ -27,6 +30,8 @@ struct Endpoints {
     by_lane: HashMap<String, Arc<Endpoint>>,
     /// The lanes whose names spell a host otherwise than its lane does, as `Example.org` does.
     by_host: HashMap<String, Arc<Endpoint>>,
+    /// Some lane has a secret.
+    signs: bool,
 }
 
 pub(crate) struct EndpointsFile {
@@ -61,13 +66,24 @@ impl EndpointsFile {
         Ok(file)
     }
 
-    /// A job that starts after the file was saved gets what was saved.
-    pub(super) async fn endpoint(&self, job: &Job) -> Option<Arc<Endpoint>> {
-        let lane = job.locate().1?;
+    /// A job that starts after the file was saved gets what was saved. Where the file has secrets,
+    /// a job that names a lane which is not in it fails: that is a typo, or the file is late.
+    pub(super) async fn endpoint(&self, job: &Job) -> Result<Option<Arc<Endpoint>>, Failure> {
+        let lane = job.locate().1.unwrap_or_default();
         self.refresh().await;
-        let Endpoints { by_lane, by_host } = &self.loaded.lock().await.endpoints;
+        let Endpoints { by_lane, by_host, signs } = &self.loaded.lock().await.endpoints;
         // Lanes that jobs name may differ only in case, and must not share secrets.
-        by_lane.get(&lane).or(by_host.get(&lane).filter(|_| job.lane.is_none())).cloned()
+        let found = by_lane.get(&lane).or(by_host.get(&lane).filter(|_| job.lane.is_none()));
+        if found.is_none() && *signs {
+            if job.lane.is_some() {
+                let cure = "add it, with no secrets if its jobs are to go unsigned";
+                return Err(
+                    format!("the lane `{lane}` is not in the endpoints file; {cure}").into()
+                );
+            }
+            warn!(?lane, "the job's host is not in the endpoints file, so it goes unsigned");
+        }
+        Ok(found.cloned())
     }
 
     async fn refresh(&self) {
@@ -124,7 +140,8 @@ async fn read(path: &Path) -> Result<Endpoints, String> {
         let by_host = by_lane.iter().filter_map(|(lane, endpoint)| {
             Some((host_lane(lane).filter(|host| host != lane)?, endpoint.clone()))
         });
-        Ok(Endpoints { by_host: by_host.collect(), by_lane })
+        let signs = by_lane.values().any(|endpoint| !endpoint.secrets.is_empty());
+        Ok(Endpoints { by_host: by_host.collect(), by_lane, signs })
     });
     reading.await.map_err(|error| error.to_string())?
 }

@@ -37,6 +37,8 @@ use crate::{
 const MAX_REDIRECTS: usize = 5;
 /// Short, because each host that is not asked again keeps a descriptor for this long.
 const IDLE_FOR: Duration = Duration::from_secs(5);
+/// With the default backoff these last longer than the default `retry_for`, which is a day.
+const DAY_OF_ATTEMPTS: u32 = 50;
 const GONE: &str = "the endpoint answered 410 Gone";
 const GET_ONLY: &str = " (after a redirect; if the receiver had acted, use --redirects browser)";
 
@@ -76,13 +78,17 @@ impl HttpHandler {
         let job = job.map_err(|_| Failure::permanent("a field of the job has the wrong type"))?;
         let payload = Payload::parse(job.payload.as_ref()).map_err(Failure::permanent)?;
         let endpoint = match &self.settings.endpoints {
-            Some(file) => file.endpoint(&job).await,
+            Some(file) => {
+                file.endpoint(&job).await.map_err(|it| it.with_default_attempts(DAY_OF_ATTEMPTS))?
+            }
             None => None,
         };
         let endpoint = endpoint.as_deref();
         let url = self.target(&job, &payload, endpoint)?;
         let request = Request::new(url, payload, endpoint, &delivery_id(&run));
-        self.exchange(request.map_err(Failure::permanent)?, endpoint).await
+        let is_receiver = endpoint.is_some_and(Endpoint::is_receiver);
+        let ended = self.exchange(request.map_err(Failure::permanent)?, is_receiver).await;
+        ended.map_err(|it| if is_receiver { it.with_default_attempts(DAY_OF_ATTEMPTS) } else { it })
     }
 
     fn target(
@@ -104,7 +110,7 @@ impl HttpHandler {
         })
     }
 
-    async fn exchange(&self, mut request: Request, endpoint: Option<&Endpoint>) -> Ended {
+    async fn exchange(&self, mut request: Request, is_receiver: bool) -> Ended {
         let deadline = Instant::now() + self.settings.timeout;
         let only_reads = request.method().is_safe();
         let (mut secrets, mut has_kept_method) = (Redactor::default(), false);
@@ -132,14 +138,16 @@ impl HttpHandler {
             }
             if let Some(throttled) = response::throttle(&response) {
                 return Ok(throttled);
-            } else if status == StatusCode::GONE && endpoint.is_some_and(Endpoint::is_receiver) {
+            } else if status == StatusCode::GONE && is_receiver {
                 return Ok(Outcome::paused(GONE));
             }
             if !status.is_success() {
                 let page = Body::read(response, response::EXCERPT_BYTES, deadline).await;
                 let is_get_only = has_kept_method && status == StatusCode::METHOD_NOT_ALLOWED;
                 let advice = if is_get_only { GET_ONLY } else { "" };
-                return Err(response::failure(status, &page, &secrets, advice));
+                let failure = response::failure(status, &page, &secrets, advice);
+                let may_pass = response::may_pass(status, is_receiver);
+                return Err(if may_pass { failure } else { Failure::permanent(failure) });
             }
             let mut body = Body::read(response, response::BODY_BYTES, deadline).await;
             // A request that changes something has had its effect, and must not be sent again.
@@ -149,7 +157,8 @@ impl HttpHandler {
                 None => response::success(status, &body),
             };
         }
-        Err(Failure::permanent(format!("more than {MAX_REDIRECTS} redirects; use the final URL")))
+        // A loop is most often a mistake in a deploy, which passes.
+        Err(format!("more than {MAX_REDIRECTS} redirects; use the final URL").into())
     }
 
     fn timed_out(&self) -> Failure {

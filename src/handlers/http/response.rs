@@ -64,11 +64,19 @@ pub(super) fn failure(
         // Half of a secret would not be recognised.
         excerpt = excerpt.trim_end_matches(|c: char| c.is_ascii_alphanumeric());
     }
-    let failure = Failure::from(match secrets.redact(excerpt.trim()).as_str() {
+    Failure::from(match secrets.redact(excerpt.trim()).as_str() {
         "" => format!("HTTP {status}{advice}"),
         excerpt => format!("HTTP {status}: {excerpt}{advice}"),
-    });
-    // 409 is how a receiver says that the same `Idempotency-Key` is still being worked on.
-    let may_pass = status.is_server_error() || matches!(status.as_u16(), 408 | 409 | 425);
-    if may_pass { failure } else { Failure::permanent(failure) }
+    })
+}
+
+/// Whether a retry may get another answer. A receiver of webhooks has one URL for every event, so
+/// only a status that blames the request's content says anything about this job.
+pub(super) fn may_pass(status: StatusCode, is_receiver: bool) -> bool {
+    match status.as_u16() {
+        // 409 is how a receiver says that the same `Idempotency-Key` is still being worked on.
+        408 | 409 | 425 | 500..600 => true,
+        413 | 422 => false,
+        _ => is_receiver,
+    }
 }

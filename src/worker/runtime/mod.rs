@@ -1,40 +1,46 @@
-//! A worker's loop. A job is delivered, asks to start, runs, reports, and is acked.
+//! A worker's loop. A job is claimed, gets a slot, runs, and is reported.
+//!
+//! | File | Job |
+//! |---|---|
+//! | [`taking`] | Claims jobs with `take` |
+//! | [`consuming`] | Claims jobs with `start`, from a queue of the user's own |
+//! | [`slots`] | Decides when a claimed job begins |
+//! | [`runs`] | Runs the handler, and reports |
 
-mod claims;
+mod consuming;
 mod runs;
+mod slots;
+mod taking;
 
 use std::{
-    collections::HashMap,
-    mem,
+    collections::{HashMap, VecDeque},
     time::{Duration, Instant},
 };
 
-use claims::Isolation;
+use consuming::Consuming;
 use runs::Running;
+use slots::Claimed;
+use taking::Taking;
 use tokio::{
     runtime::Handle,
     task::{self, JoinSet},
     time::{MissedTickBehavior, interval, timeout},
 };
-use tracing::{Span, debug, info, warn};
+use tracing::{Span, info, warn};
 
 use super::{
-    Next, Run, Stop, Worker,
-    ahead::Ahead,
-    calls::Calls,
-    deliveries::{Deliveries, DeliveryId, Demand},
-    handler::Ended,
-    run::DeliveredJob,
+    Next, Stop, Worker, calls::Calls, deliveries::DeliveryId, handler::Ended, run::DeliveredJob,
 };
 use crate::{
     amqp,
-    client::{ClaimGuard, Error, Receipt, Reply},
+    client::{ClaimGuard, Error, Reply},
     protocol::{Answer, Call},
 };
 
 const TICK: Duration = Duration::from_millis(250);
 const HALT_FOR: Duration = Duration::from_secs(5);
-const WARN_AFTER: Duration = Duration::from_secs(3);
+/// Closing does not wait long for a claim. If it is granted later, the client releases it.
+const AWAIT_CLAIMS_FOR: Duration = Duration::from_secs(3);
 const HELLO_EVERY: Duration = Duration::from_secs(10);
 const OLD_COORDINATOR: &str =
     "the coordinator is older than this worker; upgrade the coordinators first";
@@ -45,75 +51,62 @@ pub(super) struct Runtime {
     stop: Stop,
     /// Where handlers run.
     runtime: Handle,
-    deliveries: Deliveries,
-    /// Whether the queue is declared, and consuming it has not just failed.
-    may_consume: bool,
-    /// When the queue's `declare` was sent, until it is answered.
-    declaring: Option<Instant>,
+    source: Source,
     /// When to say `hello` next. `None` until the last one is answered.
     hello_at: Option<Instant>,
     calls: Calls<Purpose>,
-    ahead: Ahead<Claimed>,
-    /// Early starts with a lower number were made before a run here paused its lane.
-    paused_at: usize,
-    /// Jobs that were told `full`. They keep their slots, and ask again.
-    deferred: Vec<(DeliveryId, DeliveredJob)>,
-    starting: usize,
-    reporting: usize,
+    /// Jobs that have not begun, in order.
+    claimed: VecDeque<Claimed>,
+    /// A job that must run alone, until the others have ended.
+    suspect: Option<Claimed>,
+    runs_alone: bool,
     running: HashMap<task::Id, Running>,
     tasks: JoinSet<Ended>,
-    isolation: Isolation,
+    reporting: usize,
     /// Why the worker is closing by itself: the coordinator refused to start a sound job.
     refusal: Option<Error>,
 }
 
-enum Purpose {
-    Declare,
-    Hello,
-    Start(DeliveryId, DeliveredJob),
-    StartEarly(DeliveryId, DeliveredJob),
-    Report(DeliveryId, ClaimGuard, Span),
+/// Where jobs come from.
+enum Source {
+    Leader(Taking),
+    Queue(Box<Consuming>),
 }
 
-/// A job that may run.
-struct Claimed {
-    delivery: DeliveryId,
-    guard: ClaimGuard,
-    run: Run,
-    span: Span,
+enum Purpose {
+    Hello,
+    Take,
+    Withdraw,
+    Start(DeliveryId, DeliveredJob),
+    Report(Option<DeliveryId>, ClaimGuard, Span),
 }
 
 impl Runtime {
     pub fn new(worker: Worker, handler: Next, stop: Stop) -> Runtime {
-        let Worker { client, kind, queue, .. } = &worker;
-        let queue = queue.clone().unwrap_or_else(|| client.namespace().work_queue(kind));
+        let source = match worker.queue.clone() {
+            Some(queue) => Source::Queue(Box::new(Consuming::new(queue, &worker.client))),
+            None => Source::Leader(Taking::new()),
+        };
         Runtime {
-            deliveries: Deliveries::new(queue, client.connection()),
-            may_consume: false,
-            declaring: None,
+            source,
             hello_at: Some(Instant::now()),
             worker,
             handler,
             stop,
             runtime: Handle::current(),
             calls: Calls::new(),
-            ahead: Ahead::new(),
-            paused_at: 0,
-            deferred: Vec::new(),
-            starting: 0,
-            reporting: 0,
+            claimed: VecDeque::new(),
+            suspect: None,
+            runs_alone: false,
             running: HashMap::new(),
             tasks: JoinSet::new(),
-            isolation: Isolation::Off,
+            reporting: 0,
             refusal: None,
         }
     }
 
     pub async fn work(mut self) -> Result<(), Error> {
         let (stop, close_for) = (self.stop.clone(), self.worker.close_for);
-        if self.worker.queue.is_none() {
-            self.declare();
-        }
         let mut worked = stop.closing.run_until_cancelled(self.run_loop()).await;
         if worked.is_none() && !stop.halting.is_cancelled() {
             info!(running = self.running.len(), "closing");
@@ -131,7 +124,9 @@ impl Runtime {
                 warn!(jobs, "stopping with jobs unreported, which may run again");
             }
         }
-        self.deliveries.close().await;
+        if let Source::Queue(consuming) = &mut self.source {
+            consuming.deliveries.close().await;
+        }
         self.refusal.map_or(worked.unwrap_or(Ok(())), Err)
     }
 
@@ -143,19 +138,15 @@ impl Runtime {
         loop {
             let is_closing = self.stop.closing.is_cancelled();
             self.fill_slots(is_closing);
-            self.calls.post(&self.worker.client);
-            self.sync_deliveries(is_closing).await?;
-            // Closing does not wait long for a `start`. If it is granted later, the client releases
-            // it.
-            let is_starting =
-                self.starting + self.ahead.starting > 0 && began.elapsed() < WARN_AFTER;
-            if is_closing && !is_starting && self.running.len() + self.reporting == 0 {
+            let is_claiming = self.claim(is_closing).await?;
+            let awaits_claims = is_claiming && began.elapsed() < AWAIT_CLAIMS_FOR;
+            if is_closing && !awaits_claims && self.running.len() + self.reporting == 0 {
                 return Ok(());
             }
             tokio::select! {
-                () = self.deliveries.arrival() => {}
+                news = self.source.next() => news?,
                 Some(replies) = self.calls.replies.recv() => {
-                    replies.into_iter().try_for_each(|reply| self.take_reply(reply))?;
+                    replies.into_iter().try_for_each(|reply| self.on_reply(reply))?;
                 }
                 Some(joined) = self.tasks.join_next_with_id() => self.end(joined),
                 _ = ticks.tick() => self.tick()?,
@@ -166,61 +157,54 @@ impl Runtime {
         }
     }
 
-    async fn sync_deliveries(&mut self, is_closing: bool) -> Result<(), Error> {
-        let demand = Demand {
-            slots: self.worker.concurrency,
-            free: self.free_slots(),
-            ahead: self.wanted_ahead(),
-            starting: self.starting + self.ahead.starting + self.deferred.len(),
-            reporting: self.reporting,
-            is_closing,
-        };
-        if !self.may_consume {
-            return Ok(());
-        }
-        let Err(error) = self.deliveries.sync(demand).await else { return Ok(()) };
-        self.may_consume = false;
-        match error {
-            amqp::Error::NotFound(_) if self.worker.queue.is_none() => self.declare(),
-            amqp::Error::Lost(_) | amqp::Error::Differs(_) => debug!("{error}; trying again"),
-            _ => return Err(error.into()),
-        }
-        Ok(())
-    }
-
-    fn declare(&mut self) {
-        self.declaring = Some(Instant::now());
-        self.calls.make(Call::Declare { worker: self.worker.kind.clone() }, Purpose::Declare);
-    }
-
-    fn take_reply(&mut self, Reply { number, answer, guard }: Reply) -> Result<(), Error> {
-        let answer = answer.map(Answer::from);
-        match self.calls.take_purpose(number) {
-            Some(Purpose::Declare) => {
-                Receipt::read(answer?)?;
-                (self.declaring, self.may_consume) = (None, true);
-                info!(worker = self.worker.kind, concurrency = self.worker.concurrency, "working");
+    /// Asks for jobs, and posts that with the reports. Returns whether any claim is still to come.
+    async fn claim(&mut self, is_closing: bool) -> Result<bool, Error> {
+        let slots = self.slots(is_closing);
+        match &mut self.source {
+            Source::Leader(taking) => {
+                taking.ask(&self.worker, slots, &mut self.calls);
+                self.calls.post(&self.worker.client);
+                Ok(taking.is_open())
             }
-            Some(Purpose::Hello) => {
-                if answer?.message.is_some_and(|it| it.starts_with("unknown op")) {
-                    return Err(Error::Invalid(OLD_COORDINATOR.into()));
-                }
+            Source::Queue(consuming) => {
+                consuming.ask(slots, &mut self.calls);
+                self.calls.post(&self.worker.client);
+                consuming.sync(slots).await
+            }
+        }
+    }
+
+    fn on_reply(&mut self, Reply { number, answer, guard, runs }: Reply) -> Result<(), Error> {
+        match (self.calls.take_purpose(number), &mut self.source) {
+            (Some(Purpose::Hello), _) => {
+                check_known(&answer?)?;
                 self.hello_at = Some(Instant::now() + HELLO_EVERY);
             }
-            Some(Purpose::StartEarly(delivery, job)) => {
-                self.ahead.starting -= 1;
-                self.admit_early(number, delivery, job, answer?, guard);
+            (Some(Purpose::Take), Source::Leader(taking)) => {
+                taking.on_answer(answer?)?;
+                for (taken, guard) in runs {
+                    self.place(DeliveredJob::parse(taken.job.clone()), &taken, guard, None);
+                }
             }
-            Some(Purpose::Start(delivery, job)) => {
-                self.starting -= 1;
-                self.admit(delivery, job, answer?, guard);
+            (Some(Purpose::Start(delivery, job)), Source::Queue(consuming)) => {
+                match consuming.on_answer(delivery, job, answer?) {
+                    Ok(granted) => {
+                        if let Some(((job, taken), guard)) = granted.zip(guard) {
+                            self.place(Ok(job), &taken, guard, Some(delivery));
+                        }
+                    }
+                    Err(refusal) => {
+                        self.refusal.get_or_insert(refusal);
+                        self.stop.close();
+                    }
+                }
             }
-            Some(Purpose::Report(delivery, guard, span)) => {
+            (Some(Purpose::Report(delivery, guard, span)), _) => {
                 guard.settle();
                 self.reporting -= 1;
                 self.finish_report(delivery, answer?, &span);
             }
-            None => {}
+            _ => {}
         }
         Ok(())
     }
@@ -229,25 +213,35 @@ impl Runtime {
         if self.worker.client.is_closed() {
             return Err(Error::Closed);
         }
-        self.may_consume = self.declaring.is_none();
         if self.hello_at.take_if(|at| *at <= Instant::now()).is_some() {
             let (worker, process) = (self.worker.kind.clone(), amqp::process_name());
             let concurrency = self.worker.concurrency.try_into().ok();
             self.calls.make(Call::Hello { worker, process, concurrency }, Purpose::Hello);
         }
-        if let Some(since) = self.declaring.as_mut().filter(|at| at.elapsed() > WARN_AFTER) {
-            warn!(
-                "waiting for a coordinator in the namespace `{}`",
-                self.worker.client.namespace()
-            );
-            *since += Duration::from_secs(60);
-        }
-        if matches!(self.isolation, Isolation::Off) && !self.stop.closing.is_cancelled() {
-            for (delivery, job) in mem::take(&mut self.deferred) {
-                self.start(delivery, job);
-            }
+        if let Source::Queue(consuming) = &mut self.source {
+            consuming.tick();
         }
         self.watch_runs();
         Ok(())
+    }
+}
+
+impl Source {
+    /// Waits until it may have something to ask for. Safe to cancel.
+    async fn next(&mut self) -> Result<(), Error> {
+        match self {
+            Source::Leader(taking) => taking.binding().await,
+            Source::Queue(consuming) => {
+                consuming.deliveries.arrival().await;
+                Ok(())
+            }
+        }
+    }
+}
+
+fn check_known(answer: &Answer) -> Result<(), Error> {
+    match answer.message.as_ref().is_some_and(|message| message.starts_with("unknown op")) {
+        true => Err(Error::Invalid(OLD_COORDINATOR.into())),
+        false => Ok(()),
     }
 }

@@ -1,18 +1,18 @@
-//! A job from its handler's start to its ack.
+//! A job from its handler's start to its report.
 
 use std::time::{Duration, Instant};
 
 use tokio::task::{self, AbortHandle, JoinError};
 use tracing::{Instrument, Span, debug, warn};
 
-use super::{Claimed, Purpose, Runtime};
+use super::{Claimed, Purpose, Runtime, Source};
 use crate::{
     client::{Outcome, Receipt},
     protocol::Answer,
     worker::{deliveries::DeliveryId, handler::Ended, redact},
 };
 
-/// A running job is left unacked for this long, so that a crash redelivers it at once. Then it is
+/// A running job from a queue is left unacked for this long, so that a crash redelivers it at once. Then it is
 /// acked, to stay clear of the broker's ack timeout.
 const ACK_AFTER: Duration = Duration::from_secs(30);
 /// How long a revoked handler may go on. The coordinator delays the job's next run by 5 s.
@@ -36,7 +36,10 @@ impl Runtime {
         // Panics are caught inside the task, so only an abort ends it like this.
         let (id, ended) = joined.unwrap_or_else(|error| (error.id(), Ok(Outcome::released())));
         let Some(Running { job, since, .. }) = self.running.remove(&id) else { return };
-        self.deliveries.note_run(since.elapsed());
+        match &mut self.source {
+            Source::Leader(taking) => taking.note_run(since.elapsed()),
+            Source::Queue(consuming) => consuming.deliveries.note_run(since.elapsed()),
+        }
         match &ended {
             Ok(outcome) => debug!(parent: &job.span, done = outcome.is_done(), "ended"),
             Err(failure) => {
@@ -49,7 +52,6 @@ impl Runtime {
         self.report(job, ended);
         // The coordinator's recall would come a round trip later.
         if pauses_lane {
-            self.paused_at = self.calls.next_number();
             self.release_early_claims();
         }
     }
@@ -59,28 +61,38 @@ impl Runtime {
         self.calls.make(guard.report(ended), Purpose::Report(delivery, guard, span));
     }
 
-    pub(super) fn finish_report(&mut self, delivery: DeliveryId, answer: Answer, span: &Span) {
-        match Receipt::read(answer) {
+    pub(super) fn finish_report(
+        &mut self,
+        delivery: Option<DeliveryId>,
+        answer: Answer,
+        span: &Span,
+    ) {
+        let receipt = Receipt::read(answer);
+        if let (Source::Queue(consuming), Some(delivery)) = (&mut self.source, delivery) {
+            match receipt {
+                Ok(_) => consuming.deliveries.ack(delivery),
+                Err(_) => consuming.deliveries.reject(delivery),
+            }
+        }
+        match receipt {
             Ok(Receipt::Recorded) => {}
             Ok(Receipt::ResultDropped) => {
-                warn!(parent: span, "the result is too large to keep, or is not text; store it elsewhere");
+                warn!(parent: span, "the result is too large to keep, or is not JSON; store it elsewhere");
             }
             Ok(Receipt::Stale) => {
                 warn!(parent: span, "the report is stale: the claim had passed on")
             }
-            Err(error) => {
-                warn!(parent: span, cause = ?error.to_string(), "the report is refused");
-                return self.deliveries.reject(delivery);
-            }
+            Err(error) => warn!(parent: span, cause = ?error.to_string(), "the report is refused"),
         }
-        self.deliveries.ack(delivery);
     }
 
     /// Acks long runs, and aborts those that should have stopped.
     pub(super) fn watch_runs(&mut self) {
         for Running { job, task, since, revoked } in self.running.values_mut() {
-            if since.elapsed() > ACK_AFTER {
-                self.deliveries.ack(job.delivery);
+            if let (Source::Queue(consuming), Some(delivery)) = (&mut self.source, job.delivery)
+                && since.elapsed() > ACK_AFTER
+            {
+                consuming.deliveries.ack(delivery);
             }
             // After a lost connection no revocation comes.
             if job.run.run_for().is_some_and(|limit| since.elapsed() > limit + REVOKED_FOR) {

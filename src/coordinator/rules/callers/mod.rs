@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     coordinator::store::{Asker, Name, Waiter, WaiterId, WaitingOp, Work},
-    protocol::{Key, Recipient, Span, Time, Token, listing},
+    protocol::{ErrorCode, Key, Recipient, Refusal, Span, Time, Token, listing},
 };
 
 const ROUND_EVERY: Span = Span::seconds(1);
@@ -48,7 +48,7 @@ pub(super) struct Callers {
 #[derive(Default)]
 struct Caller {
     claims: BTreeSet<(Key, Token)>,
-    waits: BTreeSet<WaiterId>,
+    waits: BTreeSet<Wait>,
     unreachable_since: Option<Time>,
     found_dead: bool,
     /// No probe has found it alive since [`Callers::doubt`].
@@ -60,6 +60,14 @@ struct Caller {
     rivals: BTreeSet<WaiterId>,
 }
 
+/// A call that waits, and ends with its caller.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Wait {
+    OnWork(WaiterId),
+    /// A `take`, by its position.
+    ForJobs(Token),
+}
+
 struct Probe {
     sent: Time,
     rivals: BTreeSet<WaiterId>,
@@ -68,10 +76,16 @@ struct Probe {
 /// Some of what a dead caller had.
 pub(super) struct Holdings {
     pub caller: Name,
-    pub waits: Vec<WaiterId>,
+    pub waits: Vec<Wait>,
     pub claims: Vec<(Key, Token)>,
     /// It was only unreachable, so it may yet hear that its claims have ended.
     pub may_hear: bool,
+}
+
+impl Caller {
+    fn is_reachable(&self) -> bool {
+        !self.found_dead && self.unreachable_since.is_none()
+    }
 }
 
 impl Callers {
@@ -98,11 +112,24 @@ impl Callers {
         self.callers.values().flat_map(|caller| &caller.claims).copied()
     }
 
-    pub fn add_wait(&mut self, caller: &Name, id: WaiterId, now: Time) {
+    pub fn claims_of(&self, name: &Name) -> impl Iterator<Item = (Key, Token)> + use<'_> {
+        self.callers.get(name).into_iter().flat_map(|caller| &caller.claims).copied()
+    }
+
+    pub fn is_watched(&self, name: &Name) -> bool {
+        self.callers.contains_key(name)
+    }
+
+    /// False once a probe has failed to reach it.
+    pub fn is_reachable(&self, name: &Name) -> bool {
+        self.callers.get(name).is_none_or(Caller::is_reachable)
+    }
+
+    pub fn add_wait(&mut self, caller: &Name, id: Wait, now: Time) {
         self.watch(caller, now).waits.insert(id);
     }
 
-    pub fn remove_wait(&mut self, caller: &Name, id: WaiterId) {
+    pub fn remove_wait(&mut self, caller: &Name, id: Wait) {
         self.unwatch(caller, |caller| caller.waits.remove(&id));
     }
 
@@ -239,7 +266,7 @@ impl Callers {
         self.callers.len()
     }
 
-    pub fn claims_of(&self, name: &Name) -> u64 {
+    pub fn claim_count(&self, name: &Name) -> u64 {
         self.callers.get(name).map_or(0, |caller| caller.claims.len() as u64)
     }
 
@@ -260,7 +287,7 @@ impl Callers {
             process: None,
             claims: caller.claims.len() as u64,
             waiting: caller.waits.len() as u64,
-            reachable: !caller.found_dead && caller.unreachable_since.is_none(),
+            reachable: caller.is_reachable(),
         })
     }
 
@@ -306,7 +333,12 @@ impl Callers {
             derived.on_change(cx.now, key, None, Some(&work));
         }
         for (id, waiter) in &cx.store.waiters {
-            watched_caller(cx, waiter).inspect(|caller| derived.add_wait(caller, *id, cx.now));
+            let wait = Wait::OnWork(*id);
+            watched_caller(cx, waiter).inspect(|caller| derived.add_wait(caller, wait, cx.now));
+        }
+        for (position, take) in &cx.store.takes {
+            let wait = Wait::ForJobs(*position);
+            caller(cx, &take.asker).inspect(|caller| derived.add_wait(caller, wait, cx.now));
         }
         let [kept, derived] = [self, &derived]
             .map(|it| it.callers.iter().map(|(name, it)| (name, &it.claims, &it.waits)));
@@ -318,6 +350,18 @@ impl Callers {
 pub(super) fn caller<'a>(cx: &Context, asker: &'a Asker) -> Option<&'a Name> {
     let is_queue = |to: &&Name| cx.settings.namespace.recipient(to) == Some(Recipient::ReplyQueue);
     asker.reply_to.as_ref().filter(is_queue)
+}
+
+/// The same, for a call that gives a claim.
+pub(super) fn check_caller<'a>(cx: &Context, asker: &'a Asker) -> Result<&'a Name, Refusal> {
+    caller(cx, asker).ok_or_else(|| {
+        let message = format!(
+            "a claim ends with its caller, so declare an exclusive queue named `{}` and give that \
+             as reply_to",
+            cx.settings.namespace.reply_queue("<random>")
+        );
+        Refusal::new(ErrorCode::NeedsReplyQueue, message)
+    })
 }
 
 /// The caller whose death ends this wait. A `submit` needs nothing more from its caller, so it
@@ -344,7 +388,7 @@ mod tests {
         let mut cx = Context::new(Settings::default());
         cx.now = Time(1_000);
         let (mut callers, name) = (Callers::default(), Name::from("warrener.reply.a"));
-        callers.add_wait(&name, (Key::MIN, 1), cx.now);
+        callers.add_wait(&name, Wait::ForJobs(1), cx.now);
         (callers, cx, name)
     }
 
@@ -356,7 +400,7 @@ mod tests {
         callers.on_marker(&mut cx, 1);
         assert!(callers.has_heard(cx.now) && callers.next_to_reap(&mut cx).is_none());
         callers.on_marker(&mut cx, 2);
-        assert_eq!(callers.next_to_reap(&mut cx).unwrap().waits, [(Key::MIN, 1)]);
+        assert_eq!(callers.next_to_reap(&mut cx).unwrap().waits, [Wait::ForJobs(1)]);
     }
 
     #[test]

@@ -83,7 +83,7 @@ impl Flows {
     pub(super) fn join(&mut self, works: &mut Works, id: MemberId, given: &Given) {
         let work = works.get(given.key);
         let step = match &work.stage {
-            Stage::Gone | Stage::NoLongerFresh(_) => {
+            _ if works.is_open(&work) => {
                 works.accept(given, given.as_submitted(), work);
                 Step::Joined { own: true }
             }

@@ -14,7 +14,7 @@ use super::{context::Context, given::Given, timers::Timers, works::Works};
 use crate::{
     coordinator::store::{Change, Flow, FlowNo, Member, MemberId, Name, Step},
     protocol::{
-        Answer, Counts, ErrorCode, Event, FlowState, Json, Key, Refusal, Span, State, Status, Time,
+        Answer, Counts, ErrorCode, Event, FlowState, Json, Key, Refusal, Span, Status, Time,
         check_name, limits,
     },
 };
@@ -153,7 +153,7 @@ impl Flows {
             if keys.contains(&given.key) {
                 return false;
             }
-            let is_new = works.get(given.key).state() == State::Absent;
+            let is_new = works.is_open(&works.get(given.key));
             let is_over =
                 is_new && works.scheduler.spend_budget(&mut works.cx, &given.lane).is_err();
             if is_over { &mut over_budget } else { &mut *keys }.insert(given.key);

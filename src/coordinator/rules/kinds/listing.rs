@@ -11,6 +11,7 @@ use crate::{
         rules::{
             queries::{page, page_items},
             scheduler::kind_paused_until,
+            takers::Takers,
             works::Works,
         },
         store::{Asker, Name},
@@ -45,6 +46,7 @@ impl Listings {
         &mut self,
         works: &mut Works,
         processes: &mut Processes,
+        takers: &Takers,
         asker: &Asker,
         after: &str,
         count: Option<u32>,
@@ -65,7 +67,7 @@ impl Listings {
         let listing = Listing { asker: asker.clone(), asked: works.cx.now, kinds, count };
         let uncounted: Vec<_> = listing.uncounted(works).cloned().collect();
         if uncounted.is_empty() || self.0.len() == MAX_WAITING {
-            return listing.answer(works, processes);
+            return listing.answer(works, processes, takers);
         }
         uncounted.iter().for_each(|queue| works.scheduler.measure_now(&mut works.cx, queue));
         self.0.push(listing);
@@ -77,11 +79,11 @@ impl Listings {
     }
 
     /// Answers the calls that have their counts, or have waited long enough.
-    pub fn step(&mut self, works: &mut Works, processes: &Processes) {
+    pub fn step(&mut self, works: &mut Works, processes: &Processes, takers: &Takers) {
         self.0.retain(|listing| {
             let is_due = listing.due(works) <= works.cx.now;
             if is_due {
-                let answer = listing.answer(works, processes);
+                let answer = listing.answer(works, processes, takers);
                 works.cx.answer(&listing.asker, answer);
             }
             !is_due
@@ -103,14 +105,14 @@ impl Listing {
         works.scheduler.consumers(queue, Time(self.asked.0.saturating_sub(RECENT.0)))
     }
 
-    fn answer(&self, works: &Works, processes: &Processes) -> Answer {
+    fn answer(&self, works: &Works, processes: &Processes, takers: &Takers) -> Answer {
         let describe = |(kind, queue): &(String, Option<Name>)| {
             let (cx, counts) = (&works.cx, works.kinds.of(kind));
             let paused_until = kind_paused_until(cx, kind);
             let processes = processes.of_kind(kind).map(|(caller, process)| listing::Process {
                 process: process.name.clone(),
                 caller: caller.to_string(),
-                claims: works.callers.claims_of(caller),
+                claims: works.callers.claim_count(caller),
                 concurrency: process.concurrency,
             });
             let worker = listing::Worker {
@@ -119,7 +121,9 @@ impl Listing {
                 delayed: counts.delayed,
                 running: counts.running,
                 dead: counts.dead,
-                consumers: queue.as_ref().and_then(|queue| self.consumers(works, queue)),
+                consumers: (queue.as_ref()).and_then(|queue| {
+                    Some(self.consumers(works, queue)? + takers.count(works, queue))
+                }),
                 oldest_wait: counts.oldest().map(|since| cx.now - since),
                 rates: works.activities.of(kind).map(|it| it.rates(cx)).unwrap_or_default(),
                 paused: paused_until.is_some(),

@@ -23,7 +23,7 @@ pub(crate) use processes::Processes;
 use super::works::Works;
 use crate::{
     coordinator::store::{KeptJob, Stage, Work},
-    protocol::{Label, Namespace, Span},
+    protocol::{Label, Namespace, Span, listing::Unserved},
 };
 
 /// Each has some fifty series of metrics.
@@ -47,6 +47,19 @@ pub(super) fn is_known(works: &Works, processes: &Processes, name: &str) -> bool
     works.kinds.of(name).total() > 0
         || works.activities.of(name).is_some()
         || processes.of_kind(name).next().is_some()
+}
+
+/// The kinds that have jobs waiting and no worker, the largest first.
+pub(super) fn unserved(works: &Works, processes: &Processes) -> Vec<Unserved> {
+    let kinds =
+        works.scheduler.unserved().filter_map(|it| works.cx.settings.namespace.worker_of(it));
+    let kinds = kinds.filter(|kind| processes.of_kind(kind).next().is_none());
+    let mut unserved = Vec::from_iter(
+        kinds.map(|kind| Unserved { worker: kind.into(), waiting: works.kinds.of(kind).waiting }),
+    );
+    unserved.sort_by_key(|kind| Reverse(kind.waiting));
+    unserved.truncate(MEASURED_KINDS);
+    unserved
 }
 
 /// The kinds with the most jobs.

@@ -11,7 +11,7 @@ use crate::{
         rules::{callers::caller, context::Context, timers::Timers},
         store::{Asker, Name},
     },
-    protocol::{Answer, ErrorCode, Refusal, Span, Time, check_name, check_worker},
+    protocol::{ErrorCode, Refusal, Span, Time, check_name, check_worker},
 };
 
 /// Two missed calls, and some time to spare.
@@ -41,7 +41,7 @@ impl Processes {
         kind: &str,
         name: String,
         concurrency: Option<u32>,
-    ) -> Result<Answer, Refusal> {
+    ) -> Result<(), Refusal> {
         check_worker(kind).and(check_name("process", &name))?;
         let caller = caller(cx, asker)
             .ok_or_else(|| Refusal::bad("`hello` needs a reply queue; name one in `reply_to`"))?;
@@ -55,7 +55,7 @@ impl Processes {
         self.kinds.entry(id.1.clone()).or_default().insert(caller.clone(), process);
         self.expiries.set(id.clone(), cx.now + SILENT_FOR);
         self.callers.insert(id);
-        Ok(Answer::default())
+        Ok(())
     }
 
     /// If it is alive after all, its next `hello` lists it again.

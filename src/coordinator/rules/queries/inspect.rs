@@ -3,11 +3,11 @@
 use crate::{
     coordinator::{
         rules::{scheduler::Policy, waiters::Waiters, works::Works},
-        store::{Attempt, Held, Stage, Work},
+        store::{Attempt, Held, Name, Stage, Work},
     },
     protocol::{
-        Answer, Key, State, Status, Time,
-        listing::{self, Setback},
+        Answer, Key, Label, State, Status, Time,
+        listing::{self, FirstJob, Setback},
     },
 };
 
@@ -44,17 +44,40 @@ pub(crate) fn inspect(works: &Works, key: Key) -> Answer {
         Stage::Held(held) => {
             let (reason, until) = why_held(works, &work, held);
             (answer.reason, answer.until) = (Some(reason.into()), until);
+            let first = first_job(works, &held.job.route.lane);
+            answer.behind = first.filter(|first| first.key != key).map(Box::new);
         }
         Stage::Done(_) => answer.fresh_until = works.remembered_until(&work),
         Stage::Dead(dead) => {
             (answer.until, answer.error) =
                 (works.remembered_until(&work), Some(dead.error.clone()));
+            answer.fresh_until = works.fresh_until(&work);
             answer.attempt = Some(history.failures).filter(|failures| *failures > 0);
         }
         _ => {}
     }
     answer.until.take_if(|until| *until == Time::NEVER);
     answer
+}
+
+/// In an ordered lane, the job that the others wait behind.
+pub(super) fn first_job(works: &Works, lane: &Name) -> Option<FirstJob> {
+    let key = works.scheduler.first_in_order(&works.cx, lane)?;
+    let work = works.get(key);
+    let Label { url, worker, .. } = Label::of(&work.job()?.text);
+    let (reason, until) = match &work.stage {
+        Stage::Held(held) => Some(why_held(works, &work, held)),
+        _ => None,
+    }
+    .unzip();
+    Some(FirstJob {
+        key,
+        url: url.into(),
+        worker: worker.into(),
+        state: works.state(&work),
+        reason: reason.map(String::from),
+        until: until.flatten().filter(|until| *until != Time::NEVER),
+    })
 }
 
 pub(crate) fn attempt(Attempt { ended, run, error }: &Attempt) -> listing::Attempt {

@@ -1,6 +1,7 @@
 //! `list_lanes`.
 
 use super::{
+    inspect::first_job,
     lists::page_items,
     scan::{Effort, Part, pattern, scan},
 };
@@ -18,11 +19,12 @@ const LANE_BYTES: usize = 400;
 /// Lanes are looked at by name. In any other order, a page has the first of the lanes that its
 /// call looked at, so the first of all are among those of all pages.
 pub(crate) fn lanes(
-    Works { cx, scheduler, .. }: &Works,
+    works: &Works,
     after: Option<String>,
     count: Option<u32>,
     filter: &LaneFilter,
 ) -> Result<Answer, Refusal> {
+    let Works { cx, scheduler, .. } = works;
     let pattern = pattern(filter.matching.as_deref())?;
     let search = Part::new("search", filter.search.as_deref())?;
     let admits = |lane: &Lane, effort: &mut Effort| {
@@ -42,5 +44,8 @@ pub(crate) fn lanes(
     let total = Some(found.len() as u64);
     order.sort(&mut found);
     found.truncate(page_items(count));
+    for lane in found.iter_mut().filter(|lane| lane.ordered == Some(true)) {
+        lane.behind = first_job(works, &lane.lane.as_str().into());
+    }
     Ok(Answer { items: Some(Json::of(&found)), count: total, cursor: last, ..Answer::default() })
 }

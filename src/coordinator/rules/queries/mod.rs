@@ -12,7 +12,14 @@ pub(super) use jobs::{Paging, dead, jobs};
 pub(super) use lanes::lanes;
 pub(super) use lists::{callers, flows, members, page, page_items, schedules};
 
-use super::{context::Context, flows::Flows, gates::Gates, standbys::Standbys, works::Works};
+use super::{
+    context::Context,
+    flows::Flows,
+    gates::Gates,
+    kinds::{self, Processes},
+    standbys::Standbys,
+    works::Works,
+};
 use crate::protocol::{Answer, listing::Overview};
 
 pub(super) fn ping(cx: &Context) -> Answer {
@@ -25,6 +32,7 @@ pub(super) fn overview(
     works: &Works,
     flows: &Flows,
     gates: &Gates,
+    processes: &Processes,
     standbys: &Standbys,
 ) -> Overview {
     let Works { cx, scheduler, callers, .. } = works;
@@ -38,6 +46,7 @@ pub(super) fn overview(
         states: works.states(),
         waiting: scheduler.waiting(),
         queues: scheduler.longest_queues(),
+        unserved: kinds::unserved(works, processes),
         stored_bytes: cx.store.bytes(),
         max_stored_bytes: cx.settings.max_stored_bytes,
         remembered: works.remembered(),

@@ -92,13 +92,18 @@ impl Scheduler {
             backlog.has_slot(&policy, &job.route.queue, 0)
                 && first.flatten().is_none_or(|(first, _)| first >= work.accepted())
         });
-        if policy.paused_until.is_some() || !has_slot {
+        let is_shared = !policy.is_unlimited() && !policy.is_ordered();
+        if policy.paused_until.is_some()
+            || !has_slot
+            || is_shared && self.must_yield(cx, &job.route, &policy).is_some()
+            || work.is_dispatched() && self.is_out_of_turn(cx, job)
+        {
             return self.refuse(cx, start, &policy);
         }
         if let Some(rate) = policy.rate(job.cost) {
             let opens_at = rate.opens_at(bucket(cx, lane, |row| row.starts));
             // A booking that is further ahead was made under another rate, or another clock.
-            let booked = backlog.map(|backlog| backlog.activity().booked_until);
+            let booked = self.lanes.get(lane).map(|backlog| backlog.activity().booked_until);
             let booked = booked
                 .filter(|until| !has_waited && *until <= cx.now + WAIT_FOR_RATE + WAIT_FOR_RATE);
             let at = opens_at.max(booked.unwrap_or_default());
@@ -116,7 +121,30 @@ impl Scheduler {
         if self.is_within_storage_share(cx, lane) {
             self.queues.get_mut(&job.route.queue).into_iter().for_each(|queue| queue.requeued = 0);
         }
+        if !policy.is_unlimited() {
+            self.note_served(cx.now, &job.route, &policy);
+        }
         Admission::Run
+    }
+
+    /// Whether a job stands in a queue that is far too deep, while another lane waits to enter that.
+    /// Holding such jobs again at their `start` is the one way to shorten a queue.
+    fn is_out_of_turn(&self, cx: &Context, job: &KeptJob) -> bool {
+        let Route { lane, queue } = &job.route;
+        cx.settings.is_fair(queue)
+            && self
+                .queues
+                .get(queue)
+                .is_some_and(|queue| queue.is_overfull() && queue.has_ready_lane_beside(lane))
+    }
+
+    /// Refunds the publish bucket for a job that was charged and did not run, unless other jobs
+    /// are on their way.
+    pub(super) fn refund_publish(&mut self, cx: &mut Context, work: &Work, route: &Route) {
+        let line = self.lanes.get(&route.lane).and_then(|backlog| backlog.line(&route.queue));
+        if line.is_none_or(|line| line.dispatched <= u32::from(work.is_dispatched())) {
+            self.change_lane(cx, &route.lane, |row| row.publishes = row.starts);
+        }
     }
 
     /// When a job that its consumer keeps may be able to start. Each gets a later time than the
@@ -147,7 +175,13 @@ impl Scheduler {
         bytes < cx.free_bytes().saturating_mul(SHARE_OF_FREE)
     }
 
-    fn charge_start(&mut self, cx: &mut Context, lane: &Name, rate: Rate, opened_at: Time) {
+    pub(super) fn charge_start(
+        &mut self,
+        cx: &mut Context,
+        lane: &Name,
+        rate: Rate,
+        opened_at: Time,
+    ) {
         let (now, bucket) = (cx.now, bucket(cx, lane, |row| row.starts));
         // The rate is what held this start back, give or take the trip through the queue.
         let is_binding = now <= opened_at + rate.gap() + WAIT_FOR_RATE;
@@ -162,12 +196,7 @@ impl Scheduler {
             return Admission::AskAgain(self.ask_again_at(cx, start.job));
         }
         let Route { lane, queue } = &start.job.route;
-        // A publish that led to no start is given back, unless other jobs are on their way.
-        let own = u32::from(start.work.is_dispatched());
-        let line = self.lanes.get(lane).and_then(|backlog| backlog.line(queue));
-        if line.is_none_or(|line| line.dispatched <= own) {
-            self.change_lane(cx, lane, |row| row.publishes = row.starts);
-        }
+        self.refund_publish(cx, start.work, &start.job.route);
         // An ordered lane's job would lose its position, and a drain is about to take any job.
         let must_keep = start.work.job().is_some()
             || policy.is_ordered() && cx.free_bytes() > 0

@@ -8,7 +8,7 @@ use std::{
 
 use smallvec::SmallVec;
 
-use super::policy::Policy;
+use super::{policy::Policy, sharing::Sharing};
 use crate::{
     coordinator::store::{Frontier, Name, Route},
     protocol::{Key, Time, Token},
@@ -29,14 +29,15 @@ pub(super) struct Backlog {
 pub(super) struct Activity {
     /// The jobs that the frontier does not have, in order of acceptance.
     pub unpaged: BTreeSet<(Token, Key)>,
-    /// By queue, those that wait and are not among the frontier's new ones.
-    pub waiting: BTreeSet<(Name, Position)>,
+    /// By queue, and by whether they have run: those that wait and are not among the frontier's new ones.
+    pub waiting: BTreeSet<(Name, bool, Position)>,
     /// Each run's queue. A revoked run has none, and stays until it has stopped.
     pub running: BTreeMap<Token, Option<Name>>,
     /// Starts that are waiting for the lane's rate have used it up until then.
     pub booked_until: Time,
     /// Its concurrency or order is not kept, because consumers do not report on its jobs.
     pub is_unreported: bool,
+    pub sharing: Sharing,
 }
 
 static NO_ACTIVITY: Activity = Activity {
@@ -45,6 +46,7 @@ static NO_ACTIVITY: Activity = Activity {
     running: BTreeMap::new(),
     booked_until: Time(0),
     is_unreported: false,
+    sharing: Sharing::NONE,
 };
 
 /// The jobs of one lane that wait for one queue.
@@ -58,8 +60,10 @@ pub(super) struct Line {
     pub is_ready: bool,
     /// When its next job goes, by its queue's virtual clock.
     pub virtual_time: u64,
-    /// When it last had a turn, so that a lane's lines share its rate.
-    pub served_at: Time,
+    /// Whether its last job to go had run before.
+    pub last_was_retry: bool,
+    /// Orders a lane's lines by when each last used some of the lane's room.
+    pub served: u64,
 }
 
 /// Highest priority first, then whichever has waited longest since it was accepted or last ran.
@@ -80,14 +84,15 @@ impl Backlog {
         self.find(queue).ok().map(|at| &mut self.lines[at])
     }
 
-    /// `virtual_time` is for a line that is new.
+    /// `served` and `virtual_time` are for a line that is new.
     pub fn line_or_insert(
         &mut self,
         queue: &Name,
+        served: u64,
         virtual_time: impl FnOnce() -> u64,
     ) -> &mut Line {
         let at = self.find(queue).unwrap_or_else(|at| {
-            let (waiting, dispatched, is_unlimited, is_ready, served_at) = Default::default();
+            let (waiting, dispatched, is_unlimited, is_ready, last_was_retry) = Default::default();
             let (queue, virtual_time) = (queue.clone(), virtual_time());
             let line = Line {
                 queue,
@@ -96,7 +101,8 @@ impl Backlog {
                 is_unlimited,
                 is_ready,
                 virtual_time,
-                served_at,
+                last_was_retry,
+                served,
             };
             self.lines.insert(at, line);
             at
@@ -105,8 +111,10 @@ impl Backlog {
     }
 
     pub fn remove_line(&mut self, queue: &str) {
-        if let Ok(at) = self.find(queue) {
-            self.lines.remove(at);
+        let Ok(at) = self.find(queue) else { return };
+        let line = self.lines.remove(at);
+        if let Some(activity) = &mut self.activity {
+            activity.sharing.remove(line.served, &line.queue);
         }
     }
 
@@ -120,8 +128,10 @@ impl Backlog {
 
     /// Frees what it no longer needs, and returns whether that is everything.
     pub fn prune(&mut self) -> bool {
+        let is_shared = self.lines.len() > 1;
         self.activity.take_if(|it| {
-            it.unpaged.is_empty()
+            (!is_shared || it.sharing == Sharing::NONE)
+                && it.unpaged.is_empty()
                 && it.waiting.is_empty()
                 && it.running.is_empty()
                 && !it.is_unreported
@@ -149,11 +159,18 @@ impl Backlog {
         self.jobs_after(frontier, lane, None).next()
     }
 
-    /// The waiting job that goes next, unless the lane is ordered.
+    /// The waiting job that goes next, unless the lane is ordered. Of one priority, retries and new
+    /// jobs go in turn, so that neither can starve the other.
     pub fn first_waiting(&self, frontier: &Frontier, route: &Route) -> Option<Key> {
-        let start = (route.queue.clone(), (Reverse(i8::MAX), 0, Key::MIN));
-        let other = self.activity().waiting.range(start..).next().filter(|it| it.0 == route.queue);
-        Some(other.map(|it| it.1).into_iter().chain(frontier.first_new(route)).min()?.2)
+        let first = |has_run| {
+            let start = (route.queue.clone(), has_run, (Reverse(i8::MAX), 0, Key::MIN));
+            let (queue, found, position) = self.activity().waiting.range(start..).next()?;
+            (*queue == route.queue && *found == has_run).then_some(*position)
+        };
+        let new = first(false).into_iter().chain(frontier.first_new(route)).min();
+        let last_was_retry = self.line(&route.queue)?.last_was_retry;
+        let in_turn = if last_was_retry { [new, first(true)] } else { [first(true), new] };
+        in_turn.into_iter().flatten().min_by_key(|(priority, ..)| *priority).map(|(.., key)| key)
     }
 
     /// Whether the lane's concurrency, order and trials let another job of `queue` run, beside

@@ -1,4 +1,4 @@
-//! Fairness: picking the next job to publish.
+//! Fairness: picking the job whose turn it is, and publishing it if its queue is fed.
 
 use super::{
     Scheduler, Timer, job_paused_until,
@@ -8,9 +8,9 @@ use super::{
 use crate::{
     coordinator::{
         rules::context::Context,
-        store::{KeptJob, Name, Route, Stage},
+        store::{KeptJob, Route, Stage, Work},
     },
-    protocol::{Key, Time, Token},
+    protocol::{Key, Time},
 };
 
 /// How many of the jobs that have waited here may be on their way straight to one queue.
@@ -31,33 +31,49 @@ pub(crate) enum Task {
     Cancel(Key),
 }
 
-struct NextJob {
-    key: Key,
-    accepted: Token,
-    cost: Option<f64>,
+/// A held job that its lane lets go.
+pub(crate) struct NextJob {
+    pub key: Key,
+    /// Without its stage.
+    pub work: Work,
+    pub job: KeptJob,
+    pub(super) policy: Policy,
+    is_retry: bool,
+}
+
+/// Why a line cannot go now.
+enum Obstacle {
+    /// Its lane has no room for any line, or for none but another. Look again then.
+    Lane(Time),
+    /// It is paused or busy by itself, and a change to that will wake it.
+    Own,
 }
 
 impl Scheduler {
     /// How a job that is ready to run enters its queue at once. `None` means that it must wait.
     pub fn publish_mode(&mut self, cx: &Context, job: &KeptJob) -> Option<PublishMode> {
         let Route { lane, queue: name } = &job.route;
-        let line = self.lanes.get(lane).and_then(|backlog| backlog.line(name));
-        let is_behind = line.is_some_and(|line| line.waiting.jobs > 0);
-        if is_behind || self.cancelling.contains(lane) || !Policy::of_job(cx, job).is_unlimited() {
+        if self.cancelling.contains(lane) || !Policy::of_job(cx, job).is_unlimited() {
             return None;
         }
-        let queue = self.queues.get_mut(name);
-        let has_lanes = !lane.is_empty() || queue.as_ref().is_some_and(|it| it.jobs.with_lane > 0);
-        let is_too_large = job.text.len() as u64 > cx.free_bytes() / IDLE_WINDOW;
-        let mode = match queue.as_deref() {
-            _ if !has_lanes || !cx.settings.is_fair(name) => PublishMode::Straight,
-            Some(queue) if queue.first_ready().is_some() || !queue.has_room(true, false) => {
-                return None;
-            }
-            _ if is_too_large => PublishMode::Straight,
-            _ => PublishMode::Dispatched,
+        let line = self.lanes.get(lane).and_then(|backlog| backlog.line(name));
+        let is_behind = line.is_some_and(|line| line.waiting.jobs > 0);
+        let queue = self.queue(cx, name);
+        let mode = if !queue.demand.is_fed() || queue.demand.has_takers {
+            // The newest overflow, since the leader reads the oldest back.
+            queue.should_overflow(cx, job).then_some(PublishMode::Straight)?
+        } else if is_behind {
+            return None;
+        } else if !cx.settings.is_fair(name) {
+            PublishMode::Straight
+        } else if queue.first_ready().is_some() || !queue.has_room(true, false) {
+            return None;
+        } else if is_too_large(cx, job) {
+            PublishMode::Straight
+        } else {
+            PublishMode::Dispatched
         };
-        queue.into_iter().for_each(|queue| queue.requeued = 0);
+        queue.requeued = 0;
         Some(mode)
     }
 
@@ -67,7 +83,7 @@ impl Scheduler {
             Some(Timer::Lane(lane)) => self.expire_lane(cx, &lane),
             Some(Timer::Breaker(id)) => self.expire_breaker(cx, &id),
             Some(Timer::Kind(kind)) => self.put_kind_pause(cx, kind, None),
-            Some(Timer::Rate(lane)) => self.wake_lane(cx, &lane),
+            Some(Timer::Rate(lane)) => self.wake_for_room(cx, &lane),
             Some(Timer::Queue(queue)) => self.measure_or_forget(cx, &queue),
             Some(Timer::AskAgain(_)) | None => {}
         }
@@ -83,31 +99,23 @@ impl Scheduler {
         let name = self.to_serve.pop_front()?;
         let queue = self.queues.get_mut(&name)?;
         queue.is_listed = false;
+        if queue.demand.has_takers || !queue.demand.is_fed() {
+            return None;
+        }
         let is_fair = cx.settings.is_fair(&name);
         // Unlimited jobs then bypass the window, so they go before lanes that wait for room in it.
         let goes_straight = !is_fair || queue.is_overflowing(cx.free_bytes());
         let lane = queue.first_unlimited().filter(|_| goes_straight).or(queue.first_ready())?;
         let route = Route { lane: lane.clone(), queue: name.clone() };
-        let policy = Policy::of(cx, &route);
-        let next = self.next_job(cx, &route, &policy);
-        if let Ok(next) = &next
-            && self.is_cancelled(cx, &route.lane, next.accepted)
-        {
+        let Some(next) = self.try_line(cx, route, false) else {
+            self.wake_queue(&name);
+            return None;
+        };
+        if self.is_cancelled(cx, &next.job.route.lane, next.work.accepted()) {
             return Some(Task::Cancel(next.key));
         }
-        let queue = self.queues.get_mut(&name)?;
-        let line = self.lanes.get_mut(&route.lane)?.line_mut(&name)?;
-        let NextJob { key, cost, .. } = match next {
-            Ok(job) => job,
-            Err(opens_at) => {
-                queue.set_ready(&route.lane, line, false);
-                self.timers.set_by(Timer::Rate(route.lane), opens_at);
-                self.wake_queue(&name);
-                return None;
-            }
-        };
 
-        let is_limited = !policy.is_unlimited();
+        let (queue, is_limited) = (self.queues.get_mut(&name)?, !next.policy.is_unlimited());
         let mode = if goes_straight && !is_limited {
             PublishMode::Straight
         } else {
@@ -123,59 +131,109 @@ impl Scheduler {
             self.timers.set_by(Timer::Queue(name), queue.next_measure());
             return None;
         }
-        queue.set_ready(&route.lane, line, false);
-        line.virtual_time = queue.take_turn(line.virtual_time, policy.limits.weight.unwrap_or(1));
-        line.served_at = cx.now;
-        if self.is_within_storage_share(cx, &route.lane) {
-            self.queues.get_mut(&name)?.requeued = 0;
+        // Where consumers say `start`, that is what uses the lane's room.
+        if is_limited && !queue.reports.all_say_start() {
+            self.note_served(cx.now, &next.job.route, &next.policy);
         }
-        if is_limited {
-            self.charge_publish(cx, &route.lane, &policy, cost);
-        }
-        Some(Task::Publish(key, mode))
+        self.take_turn(cx, &next);
+        Some(Task::Publish(next.key, mode))
     }
 
-    /// The line's next job, if its lane lets it go now. Otherwise when to look again, which is
-    /// never if a change to the lane or its jobs will wake it.
-    fn next_job(&self, cx: &Context, route: &Route, policy: &Policy) -> Result<NextJob, Time> {
-        let waiting_job = || {
-            let backlog = self.lanes.get(&route.lane).filter(|_| policy.paused_until.is_none())?;
-            let line = backlog.line(&route.queue)?;
-            // A gate's jobs have no `start` to pace them, and would all pass at once when a missing
-            // target returns. So only a second's worth may be dispatched.
-            let is_ahead = |rate| f64::from(line.dispatched) >= rate && cx.is_gate(&route.queue);
-            let has_slot = backlog.has_slot(policy, &route.queue, line.dispatched.into());
-            (has_slot && !policy.limits.rate.is_some_and(is_ahead)).then_some(())?;
-            let key = match policy.is_ordered() {
-                true => backlog.oldest_job(&cx.store.frontier, &route.lane)?.1,
-                false => backlog.first_waiting(&cx.store.frontier, route)?,
-            };
-            let work = cx.store.work(&key)?;
-            let Stage::Held(held) = &work.stage else { return None };
-            let next = NextJob { key, accepted: work.accepted(), cost: held.job.cost };
-            let is_free = held.until.is_none() && job_paused_until(cx, &held.job).is_none();
-            (is_free && held.job.route == *route).then_some(next)
-        };
-        let next = waiting_job().ok_or(Time::NEVER)?;
-        let bucket = bucket(cx, &route.lane, |row| row.publishes);
-        match policy.rate(next.cost).map(|rate| rate.for_publishes().opens_at(bucket)) {
-            Some(opens_at) if opens_at > cx.now => Err(opens_at),
-            _ => Ok(next),
-        }
-    }
-
-    fn charge_publish(
+    /// The line's next job, if its lane lets that go now. Otherwise the line is no longer ready.
+    /// With `starts_now` the job is for a taker, and no `start` will follow.
+    pub(super) fn try_line(
         &mut self,
-        cx: &mut Context,
-        lane: &Name,
-        policy: &Policy,
-        cost: Option<f64>,
-    ) {
-        let (rate, now, bucket) =
-            (policy.rate(cost), cx.now, bucket(cx, lane, |row| row.publishes));
-        self.change_lane(cx, lane, |row| {
-            row.publishes = rate.map(|rate| rate.for_publishes().charge(bucket, now));
-            row.advisory.iter_mut().for_each(|advisory| super::settings::renew(advisory, now));
+        cx: &Context,
+        route: Route,
+        starts_now: bool,
+    ) -> Option<NextJob> {
+        let next = self.next_job(cx, &route, starts_now).and_then(|next| {
+            let is_shared = !next.policy.is_unlimited() && !next.policy.is_ordered();
+            let until = is_shared.then(|| self.must_yield(cx, &route, &next.policy)).flatten();
+            until.map_or(Ok(next), |until| Err(Obstacle::Lane(until)))
         });
+        let obstacle = match next {
+            Ok(next) => return Some(next),
+            Err(obstacle) => obstacle,
+        };
+        let line = self.lanes.get_mut(&route.lane)?.line_mut(&route.queue)?;
+        self.queues.get_mut(&route.queue)?.set_ready(&route.lane, line, false);
+        match obstacle {
+            Obstacle::Lane(until) => {
+                self.note_blocked(&route);
+                self.timers.set_by(Timer::Rate(route.lane), until);
+            }
+            Obstacle::Own if Policy::of_lane(cx, &route.lane).is_ordered() => {}
+            Obstacle::Own => self.note_passed(cx, &route),
+        }
+        None
     }
+
+    /// Moves the job's line to the back of its queue's turns, and charges the lane for a publish.
+    pub(super) fn take_turn(&mut self, cx: &mut Context, next: &NextJob) {
+        let (Route { lane, queue }, policy) = (&next.job.route, &next.policy);
+        let is_within_share = self.is_within_storage_share(cx, lane);
+        let line = self.lanes.get_mut(lane).and_then(|backlog| backlog.line_mut(queue));
+        let Some((line, queue)) = line.zip(self.queues.get_mut(queue)) else { return };
+        queue.set_ready(lane, line, false);
+        line.virtual_time = queue.take_turn(line.virtual_time, policy.limits.weight.unwrap_or(1));
+        line.last_was_retry = next.is_retry;
+        if is_within_share {
+            queue.requeued = 0;
+        }
+        if !policy.is_unlimited() {
+            let (rate, now) = (policy.rate(next.job.cost), cx.now);
+            let bucket = bucket(cx, lane, |row| row.publishes);
+            self.change_lane(cx, lane, |row| {
+                row.publishes = rate.map(|rate| rate.for_publishes().charge(bucket, now));
+                row.advisory.iter_mut().for_each(|advisory| super::settings::renew(advisory, now));
+            });
+        }
+    }
+
+    fn next_job(&self, cx: &Context, route: &Route, starts_now: bool) -> Result<NextJob, Obstacle> {
+        let policy = Policy::of(cx, route);
+        let backlog = self.lanes.get(&route.lane).filter(|_| policy.paused_until.is_none());
+        let backlog = backlog.ok_or(Obstacle::Own)?;
+        let dispatched = backlog.line(&route.queue).ok_or(Obstacle::Own)?.dispatched;
+        // A gate's jobs have no `start` to pace them, and would all pass at once when a missing
+        // target returns. So only a second's worth may be dispatched.
+        let is_ahead = |rate| f64::from(dispatched) >= rate && cx.is_gate(&route.queue);
+        if !backlog.has_slot(&policy, &route.queue, dispatched.into()) {
+            let lane_has_slot =
+                backlog.has_slot(&Policy { queue_trial: None, ..policy }, &route.queue, 0);
+            return Err(if lane_has_slot { Obstacle::Own } else { Obstacle::Lane(Time::NEVER) });
+        } else if policy.limits.rate.is_some_and(is_ahead) {
+            return Err(Obstacle::Own);
+        }
+        let key = match policy.is_ordered() {
+            true => backlog.oldest_job(&cx.store.frontier, &route.lane).map(|(_, key)| key),
+            false => backlog.first_waiting(&cx.store.frontier, route),
+        };
+        let (key, work) =
+            key.and_then(|key| Some((key, cx.store.work(&key)?))).ok_or(Obstacle::Own)?;
+        let (is_retry, mut work) = (!work.is_new(), work.into_owned());
+        let job = match std::mem::take(&mut work.stage) {
+            Stage::Held(held) if held.until.is_none() && held.job.route == *route => held.job,
+            _ => return Err(Obstacle::Own),
+        };
+        if job_paused_until(cx, &job).is_some() {
+            return Err(Obstacle::Own);
+        }
+        let opens_at = policy.rate(job.cost).map(|rate| {
+            let publishes =
+                rate.for_publishes().opens_at(bucket(cx, &route.lane, |row| row.publishes));
+            let starts = bucket(cx, &route.lane, |row| row.starts).filter(|_| starts_now);
+            publishes.max(rate.opens_at(starts))
+        });
+        match opens_at.filter(|at| *at > cx.now) {
+            Some(opens_at) => Err(Obstacle::Lane(opens_at)),
+            None => Ok(NextJob { key, work, job, policy, is_retry }),
+        }
+    }
+}
+
+/// A window full of such jobs would fill the store.
+pub(super) fn is_too_large(cx: &Context, job: &KeptJob) -> bool {
+    job.text.len() as u64 > cx.free_bytes() / IDLE_WINDOW
 }

@@ -7,6 +7,7 @@ use super::{
     admission::spending,
     backlog::Line,
     breaker::breakers_of,
+    kind_pauses::queue_pauses_of,
     policy::{EVERY_LANE, Policy},
 };
 use crate::{
@@ -14,7 +15,7 @@ use crate::{
         rules::context::Context,
         store::{Name, Route},
     },
-    protocol::{Time, limits, listing},
+    protocol::{Key, Time, limits, listing},
 };
 
 const LISTED_QUEUES: usize = 100;
@@ -74,6 +75,18 @@ impl Scheduler {
         })
     }
 
+    /// In an ordered lane that has several jobs, the one that the others wait behind.
+    pub fn first_in_order(&self, cx: &Context, lane: &Name) -> Option<Key> {
+        let backlog = self.lanes.get(lane).filter(|backlog| backlog.tally.jobs > 1)?;
+        Policy::of_lane(cx, lane).is_ordered().then_some(())?;
+        backlog.oldest_job(&cx.store.frontier, lane).map(|(_, key)| key)
+    }
+
+    /// The work queues that have jobs, and are known to have neither consumers nor takers.
+    pub fn unserved(&self) -> impl Iterator<Item = &Name> {
+        self.queues.iter().filter(|(_, queue)| queue.is_unserved()).map(|(name, _)| name)
+    }
+
     pub fn has_jobs(&self, lane: &str) -> bool {
         self.lanes.contains_key(lane)
     }
@@ -85,12 +98,14 @@ impl Scheduler {
         let sum =
             |count: fn(&Line) -> u64| backlog.iter().flat_map(|it| &it.lines).map(count).sum();
         let failing: Vec<_> = breakers_of(cx, lane).filter(|(_, it)| it.trial.pauses > 0).collect();
-        let until = paused_until.or(failing.iter().filter_map(|(_, it)| it.paused_until).max());
+        let paused_queues = Vec::from_iter(queue_pauses_of(cx, lane));
+        let until = (paused_until.or(paused_queues.first().map(|_| Time::NEVER)))
+            .or(failing.iter().filter_map(|(_, it)| it.paused_until).max());
         let pauses = [lane, EVERY_LANE].map(|lane| cx.store.lanes.get(lane)?.pause.as_ref());
         let reason = match pauses.into_iter().flatten().find(|it| Some(it.until) == paused_until) {
             Some(pause) => Some(&*pause.reason),
             None if paused_until.is_some() => Some("drained"),
-            None => until.map(|_| "failing"),
+            None => paused_queues.first().map(|(_, it)| &***it).or(until.map(|_| "failing")),
         };
         let spent = spending(cx, lane).map_or(0, |spending| spending.jobs);
         listing::Lane {
@@ -115,6 +130,9 @@ impl Scheduler {
             on_trial: lane_trial.is_some() || !failing.is_empty(),
             failing: (!failing.is_empty())
                 .then(|| failing.iter().map(|((_, queue), _)| queue.to_string()).collect()),
+            paused_queues: (!paused_queues.is_empty())
+                .then(|| paused_queues.iter().map(|((_, queue), _)| queue.to_string()).collect()),
+            behind: None,
             warning: backlog
                 .filter(|it| it.activity().is_unreported)
                 .map(|_| listing::UNREPORTED.into()),

@@ -27,6 +27,8 @@ pub(crate) enum Unreported {
     LeaveToBroker,
     /// Publish another copy. Its consumers say `start`, so only one will run.
     Repeat,
+    /// Its copy is lost, so it waits here again, for takers.
+    Hold,
 }
 
 /// The warning for a queue that has lost jobs.
@@ -39,8 +41,14 @@ pub(crate) fn emptied(queue: &str, so: &str) -> String {
 
 impl Scheduler {
     /// Returns the shards whose overdue jobs may have left the queue.
-    pub fn on_measured(&mut self, cx: &Context, name: &Name, depth: Option<Depth>) -> Vec<Shard> {
+    pub fn on_measured(
+        &mut self,
+        cx: &mut Context,
+        name: &Name,
+        depth: Option<Depth>,
+    ) -> Vec<Shard> {
         let shards = self.queues.get_mut(name).map(|queue| queue.end_measure(depth, cx.now));
+        self.adjust_reader(cx, name);
         self.wake_queue(name);
         shards.unwrap_or_default()
     }
@@ -64,10 +72,12 @@ impl Scheduler {
         }
         let (taken, reports) = (queue.known_to_have_left(cx.settings.is_fair(name)), queue.reports);
         let (is_silent, is_emptied) = (reports == Reports::default(), queue.is_emptied(cx.now));
+        let is_consumed = queue.has_had_consumer || !cx.settings.is_fair(name);
         let (mut actions, mut unreported) = (Vec::new(), Vec::new());
         for (&(since, key), position) in queue.jobs.confirmed.iter().take(REVIEWED_JOBS).zip(0..) {
             let is_late = position < taken && cx.now - since >= REPORT_WITHIN;
-            if !is_late && !overflows {
+            let is_lost = queue.has_lost(since, cx.now);
+            if !is_late && !is_lost && !overflows {
                 break;
             }
             let Some(job) = cx.store.work(&key).and_then(|work| work.job().cloned()) else {
@@ -76,8 +86,12 @@ impl Scheduler {
             let policy = Policy::of(cx, &job.route);
             // A consumer that says only `done` may still be running it.
             let blocks_lane = policy.limits_concurrency() && (reports.start || is_silent);
-            let is_given_up = is_silent || blocks_lane || cx.now - since >= ACK_TIMEOUT;
-            let action = if is_emptied && cx.now - since >= IDLE_AFTER && !job.is_raw {
+            let is_given_up =
+                is_consumed && is_silent || blocks_lane || cx.now - since >= ACK_TIMEOUT;
+            let action = if is_lost {
+                cx.warn("emptied", emptied(name, "takers get them from the leader"));
+                Some(Unreported::Hold)
+            } else if is_emptied && cx.now - since >= IDLE_AFTER && !job.is_raw {
                 cx.warn("emptied", emptied(name, "they are published again"));
                 Some(Unreported::Repeat)
             } else if policy.is_ordered() {
@@ -143,6 +157,12 @@ impl Scheduler {
     /// An export has taken jobs from the queue, and will put them back.
     pub fn note_borrowed(&mut self, cx: &Context, name: &Name) {
         self.queue(cx, name).progress.note_borrowed(cx.now);
+        self.wake_queue(name);
+    }
+
+    /// A worker that says `hello` says `start` too, though it may not have had a job yet.
+    pub fn note_hello(&mut self, name: &Name) {
+        self.queues.get_mut(name).into_iter().for_each(|queue| queue.reports.start = true);
         self.wake_queue(name);
     }
 

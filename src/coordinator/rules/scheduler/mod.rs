@@ -1,8 +1,8 @@
-//! The scheduler decides when each job enters its queue, and whether it may then start.
+//! The scheduler decides which job goes next, to a taker or into a queue, and whether it may start.
 //!
-//! A lane is a host, a customer, or whatever else a job names. Jobs wait here by lane, and each
-//! queue is kept only as deep as its consumers need, so whichever job is fairest or most urgent can
-//! go next. A job is *dispatched* from when it is picked until it starts.
+//! A lane is a host, a customer, or whatever else a job names. Jobs wait here by lane, so whichever
+//! is fairest or most urgent can go next. A queue is kept only as deep as its consumers need. A job
+//! is *dispatched* from when it is picked for a queue until it starts.
 //!
 //! A lane's rate is charged twice: when a job is published, which holds for any consumer, and at
 //! `start`, which is exact for consumers that call it.
@@ -10,7 +10,9 @@
 //! | File | Job |
 //! |---|---|
 //! | this one | Keeps the indexes in step with the works |
-//! | [`dispatch`] | Picks the next job to publish |
+//! | [`dispatch`] | Picks the next job, and publishes it |
+//! | [`taking`], [`demand`] | Picks it for a taker instead, and reads a queue back for takers |
+//! | [`sharing`] | Shares a limited lane among kinds |
 //! | [`admission`] | Takes or refuses a new job, and a `start` |
 //! | [`measures`] | Acts on the broker's counts of a queue |
 //! | [`settings`] | `limit`, `pause`, `resume` and `cancel_lane` |
@@ -20,6 +22,7 @@
 mod admission;
 mod backlog;
 mod breaker;
+mod demand;
 mod dispatch;
 mod kind_pauses;
 mod learning;
@@ -30,6 +33,8 @@ mod progress;
 mod queue;
 mod rate;
 mod settings;
+mod sharing;
+mod taking;
 mod window;
 
 use std::{
@@ -45,6 +50,8 @@ pub(super) use kind_pauses::{job_paused_until, kind_paused_until};
 pub(super) use measures::{Unreported, emptied};
 pub(super) use policy::{EVERY_LANE, Policy};
 use queue::{Departure, Queue};
+use sharing::Sharing;
+pub(super) use taking::Room;
 
 use super::{context::Context, timers::Timers};
 use crate::{
@@ -62,6 +69,10 @@ pub(super) struct Scheduler {
     queues: BTreeMap<Name, Queue>,
     /// The queues that may be able to take a job.
     to_serve: VecDeque<Name>,
+    /// The queues that may have a job for a waiting `take`.
+    for_takers: BTreeSet<Name>,
+    /// The last [`Line::served`](backlog::Line::served).
+    served: u64,
     /// After a change to every lane, those from here on are still to be woken.
     waking: Option<Bound<Name>>,
     /// The lanes that may still have jobs from before a `cancel_lane`.
@@ -102,6 +113,7 @@ impl Scheduler {
                 self.set_breaker_timer(cx, id);
                 self.wake_lane(cx, &id.0);
             }
+            Change::QueuePause((lane, _), _) => self.wake_lane(cx, lane),
             Change::KindPause(kind, until) => {
                 self.timers.set(
                     Timer::Kind(kind.clone()),
@@ -116,6 +128,7 @@ impl Scheduler {
 
     /// Forgets all that it has learned of queues. Returns the shards that waited on a measure.
     pub fn restart(&mut self, cx: &Context) -> Vec<Shard> {
+        self.for_takers.clear();
         let overdue = self.queues.values_mut().flat_map(|queue| queue.restart(cx.now)).collect();
         Vec::from_iter(self.queues.keys().cloned()).iter().for_each(|name| self.wake_queue(name));
         overdue
@@ -136,7 +149,12 @@ impl Scheduler {
         }
         let distinct = if routes[0] == routes[1] { &routes[..1] } else { &routes };
         for route in distinct.iter().flatten() {
-            self.wake_line(cx, route);
+            self.refresh_line(cx, route);
+            // A new job makes no room for others.
+            if routes[0] == Some(route) {
+                self.offer_room(cx, &route.lane);
+            }
+            self.prune(&route.lane);
             self.queues
                 .get_mut(&route.queue)
                 .into_iter()
@@ -193,7 +211,9 @@ impl Scheduler {
                 count(&mut self.queue(cx, queue).jobs.in_queue_only, 1, is_added);
             }
             Stage::Running(run) => {
-                count(&mut self.queue(cx, &run.job.route.queue).jobs.running, 1, is_added);
+                let jobs = &mut self.queue(cx, &run.job.route.queue).jobs;
+                count(&mut jobs.running, 1, is_added);
+                count(&mut jobs.taken, run.mode.is_taken().into(), is_added);
             }
             _ => {}
         }
@@ -223,16 +243,15 @@ impl Scheduler {
             return count(&mut state.jobs.straight, 1, is_added);
         }
         if is_waiting && !(is_paged && work.is_new()) {
-            // A job that has run goes behind the others, so that one which always fails blocks none.
+            // A retry goes behind other retries, so that one which always fails blocks none.
             let since = if work.is_new() { work.accepted() } else { work.token };
-            let position = (queue.clone(), (Reverse(job.priority), since, key));
+            let position = (queue.clone(), !work.is_new(), (Reverse(job.priority), since, key));
             include(&mut backlog.activity_mut().waiting, position, is_added);
         }
 
-        let line = backlog.line_or_insert(queue, || {
+        let line = backlog.line_or_insert(queue, self.served, || {
             state.next_virtual_time(Policy::of_lane(cx, lane).limits.weight.unwrap_or(1))
         });
-        count(&mut state.jobs.with_lane, (!lane.is_empty()).into(), is_added);
         if is_waiting {
             line.waiting.count(tally, is_added);
             count(&mut state.jobs.waiting, 1, is_added);
@@ -248,28 +267,25 @@ impl Scheduler {
         }
     }
 
-    /// After a change to one of its jobs. In a limited lane that can free the other lines too.
-    fn wake_line(&mut self, cx: &Context, route: &Route) {
-        let has_others = self
-            .lanes
-            .get(&route.lane)
-            .is_some_and(|backlog| backlog.lines.iter().any(|line| line.queue != route.queue));
-        if has_others && !Policy::of_lane(cx, &route.lane).is_unlimited() {
-            return self.wake_lane(cx, &route.lane);
+    fn wake_line(&mut self, cx: &Context, lane: &Name, queue: Name) {
+        self.refresh_line(cx, &Route { queue: queue.clone(), lane: lane.clone() });
+        self.wake_queue(&queue);
+    }
+
+    /// The lane's rate allows another job, or room that it kept for one line is free again.
+    fn wake_for_room(&mut self, cx: &Context, lane: &Name) {
+        match self.lanes.get(lane).map_or(0, |backlog| backlog.lines.len()) {
+            0 | 1 => self.wake_lane(cx, lane),
+            _ => self.offer_room(cx, lane),
         }
-        self.refresh_line(cx, route);
-        self.prune(&route.lane);
     }
 
     /// Has each of the lane's lines looked at again, the one that has waited longest first.
     fn wake_lane(&mut self, cx: &Context, lane: &Name) {
         let lines = self.lanes.get(lane).into_iter().flat_map(|backlog| &backlog.lines);
-        let mut lines: Vec<_> = lines.map(|line| (line.served_at, line.queue.clone())).collect();
+        let mut lines: Vec<_> = lines.map(|line| (line.served, line.queue.clone())).collect();
         lines.sort_unstable();
-        for (_, queue) in lines {
-            self.refresh_line(cx, &Route { queue: queue.clone(), lane: lane.clone() });
-            self.wake_queue(&queue);
-        }
+        lines.into_iter().for_each(|(_, queue)| self.wake_line(cx, lane, queue));
         self.prune(lane);
     }
 
@@ -285,6 +301,12 @@ impl Scheduler {
             queue.set_ready(&route.lane, line, false);
             if line.dispatched == 0 {
                 backlog.remove_line(&route.queue);
+                // The one line that is left has no other to wait for.
+                if let [last] = &backlog.lines[..] {
+                    let queue = last.queue.clone();
+                    backlog.activity_mut().sharing = Sharing::NONE;
+                    self.wake_line(cx, &route.lane, queue);
+                }
             }
             return;
         }
@@ -299,8 +321,12 @@ impl Scheduler {
 
     fn wake_queue(&mut self, name: &Name) {
         let Some(queue) = self.queues.get_mut(name) else { return };
-        if queue.first_ready().is_some() && !std::mem::replace(&mut queue.is_listed, true) {
-            self.to_serve.push_back(name.clone());
+        match queue.first_ready().map(drop) {
+            Some(()) if queue.demand.has_takers => _ = self.for_takers.insert(name.clone()),
+            Some(()) if queue.demand.is_fed() && !std::mem::replace(&mut queue.is_listed, true) => {
+                self.to_serve.push_back(name.clone());
+            }
+            _ => {}
         }
         self.timers.set_by(Timer::Queue(name.clone()), queue.next_measure().min(queue.forget_at()));
     }
@@ -327,14 +353,7 @@ impl Scheduler {
             });
             let queues = scheduler.queues.iter().filter(|(_, it)| it.jobs != Default::default());
             let queues = queues.map(|(name, Queue { jobs, .. })| {
-                (
-                    name,
-                    jobs.waiting,
-                    jobs.with_lane,
-                    jobs.straight,
-                    jobs.dispatched,
-                    &jobs.confirmed,
-                )
+                (name, jobs.waiting, jobs.taken, jobs.straight, jobs.dispatched, &jobs.confirmed)
             });
             (lanes.collect::<Vec<_>>(), queues.collect::<Vec<_>>(), scheduler.broker_only)
         });

@@ -41,7 +41,11 @@ impl Policy {
 
     pub fn of(cx: &Context, route: &Route) -> Policy {
         let mut policy = Policy::of_lane(cx, &route.lane);
-        if let Some(breaker) = cx.store.breakers.get(&(route.lane.clone(), route.queue.clone())) {
+        let id = (route.lane.clone(), route.queue.clone());
+        if cx.store.queue_pauses.contains_key(&id) {
+            policy.paused_until = Some(Time::NEVER);
+        }
+        if let Some(breaker) = cx.store.breakers.get(&id) {
             let paused_until = breaker.paused_until.filter(|until| *until > cx.now);
             policy.paused_until = policy.paused_until.max(paused_until);
             policy.queue_trial = open_trial(breaker.trial);

@@ -7,13 +7,15 @@ use std::collections::BTreeSet;
 
 use super::{
     backlog::{Line, Tally, include},
+    demand::Demand,
+    dispatch::is_too_large,
     progress::Progress,
     window::{IDLE_WINDOW, PERIOD, SOON, Window},
 };
 use crate::{
     coordinator::{
-        rules::io::Depth,
-        store::{Name, Shard},
+        rules::{context::Context, io::Depth},
+        store::{KeptJob, Name, Shard},
     },
     protocol::{Key, Span, Time},
 };
@@ -24,6 +26,10 @@ const ROUND: u64 = 1 << 16;
 pub(super) const REPORT_WITHIN: Span = Span::seconds(10);
 /// Consumers that say `start`, and have run nothing for this long, have no job in hand.
 pub(super) const IDLE_AFTER: Span = Span::seconds(30);
+/// The leader has read a job back by then, if it was in the queue.
+const READ_WITHIN: Span = Span::seconds(3);
+/// A limited lane may overdraw the window twice over.
+const OVERFULL_TIMES: u64 = 4;
 const REVIEW_EVERY: Span = Span::seconds(1);
 /// A measure that has had no answer by now never will.
 const MEASURE_WITHIN: Span = Span::seconds(20);
@@ -56,6 +62,9 @@ pub(super) struct Queue {
     /// By the last measure, unless that failed.
     depth: Option<Depth>,
     cannot_be_measured: bool,
+    /// A measure has counted a consumer. Until then, a job that leaves may have been purged.
+    pub has_had_consumer: bool,
+    pub demand: Demand,
     pub window: Window,
     pub progress: Progress,
     pub reports: Reports,
@@ -69,13 +78,13 @@ pub(super) struct Jobs {
     pub waiting: u64,
     /// Those of the waiting whose lanes are unlimited.
     pub unlimited: Tally,
-    /// Those that are waiting or dispatched, and have a lane.
-    pub with_lane: u64,
     /// Those that go straight to the queue, and are not confirmed yet.
     pub straight: u64,
     /// Those of which the coordinator keeps only the key.
     pub in_queue_only: u64,
     pub running: u64,
+    /// Those of the running that came from `take`.
+    pub taken: u64,
     /// Dispatched jobs, whether their publishes are confirmed or not.
     pub dispatched: Tally,
     /// The confirmed ones, oldest first.
@@ -122,6 +131,8 @@ impl Queue {
             reviewed_at: now,
             depth: None,
             cannot_be_measured: false,
+            has_had_consumer: false,
+            demand: Demand::default(),
             window: Window::new(now),
             progress: Progress::default(),
             reports: Reports::default(),
@@ -134,6 +145,9 @@ impl Queue {
         let old = std::mem::replace(self, Queue::new(now));
         (self.ready_lanes, self.ready_unlimited) = (old.ready_lanes, old.ready_unlimited);
         (self.clock, self.is_listed, self.jobs) = (old.clock, old.is_listed, old.jobs);
+        if self.jobs.taken > 0 {
+            self.demand.note_takers(0, now);
+        }
         old.progress.into_overdue().collect()
     }
 
@@ -162,6 +176,10 @@ impl Queue {
         self.ready_lanes.first().map(|(_, lane)| lane)
     }
 
+    pub fn has_ready_lane_beside(&self, lane: &Name) -> bool {
+        self.ready_lanes.iter().any(|(_, other)| other != lane)
+    }
+
     pub fn first_unlimited(&self) -> Option<&Name> {
         self.ready_unlimited.first().map(|(_, lane)| lane)
     }
@@ -175,6 +193,39 @@ impl Queue {
     /// Whether the store needs the bytes that this queue's jobs take more than fairness does.
     pub fn is_overflowing(&self, free_bytes: u64) -> bool {
         self.jobs.unlimited.bytes + self.jobs.dispatched.bytes > free_bytes
+    }
+
+    /// For a kind that has takers: whether an unlimited job should wait in the queue, and not here.
+    pub fn should_overflow(&self, cx: &Context, job: &KeptJob) -> bool {
+        !cx.settings.is_fair(&job.route.queue)
+            || self.is_overflowing(cx.free_bytes())
+            || is_too_large(cx, job)
+    }
+
+    /// Whether a job of a ready line would go now.
+    pub fn has_demand(&self) -> bool {
+        self.demand.has_takers || self.demand.is_fed() && self.has_room(true, true)
+    }
+
+    /// Whether it holds far more than its consumers need, as after a change from quick jobs to slow.
+    pub fn is_overfull(&self) -> bool {
+        self.estimate() > OVERFULL_TIMES * self.window.size(false)
+    }
+
+    /// Whether jobs stand in it while takers have none, or have stood there for long. The broker
+    /// counts a lost node's consumers until that node returns.
+    pub fn are_consumers_behind(&self, now: Time) -> bool {
+        let are_takers_idle = self.demand.has_takers && self.first_ready().is_none();
+        let is_stale = self.jobs.confirmed.first().is_some_and(|it| now - it.0 >= REPORT_WITHIN);
+        self.depth.is_some_and(|depth| depth.ready > 0) && (are_takers_idle || is_stale)
+    }
+
+    /// Call this after a measure. Whether a job that was published then is known to be lost, since
+    /// only the leader consumes the queue, and finds it empty.
+    pub fn has_lost(&self, published: Time, now: Time) -> bool {
+        let is_empty = self.depth.is_some_and(|depth| depth.ready == 0 && depth.consumers == 0);
+        let is_read = self.demand.reader.is_some() && self.progress.borrowed_until() <= now;
+        is_empty && is_read && self.reports.all_say_start() && now - published >= READ_WITHIN
     }
 
     /// Whether every job in it has been sent back to its tail since any other moved.
@@ -227,10 +278,31 @@ impl Queue {
         let for_size = (self.window.size(false) > IDLE_WINDOW).then(|| self.measured_at + PERIOD);
         let for_loss = (self.jobs.in_queue_only > 0 && self.reports.all_say_start())
             .then(|| self.measured_at + REPORT_WITHIN);
-        [for_window, for_reports, for_store, for_size, for_loss]
-            .into_iter()
-            .flatten()
-            .fold(for_progress, Time::min)
+        // `status` names a queue that has jobs and no consumer.
+        let has_any = self.jobs.waiting + self.jobs.in_queue_only + self.jobs.dispatched.jobs > 0;
+        let is_measured = self.depth.is_some() || self.cannot_be_measured;
+        let for_status = (has_any && !self.window.has_consumers())
+            .then(|| self.measured_at + if is_measured { REPORT_WITHIN } else { SOON });
+        let has_jobs = self.jobs.waiting + self.jobs.dispatched.jobs > 0;
+        let for_takers = self.demand.measure_interval(has_jobs).map(|span| self.measured_at + span);
+        [
+            for_window.filter(|_| self.demand.is_fed()),
+            for_reports,
+            for_store,
+            for_size,
+            for_loss,
+            for_status,
+            for_takers,
+        ]
+        .into_iter()
+        .flatten()
+        .fold(for_progress, Time::min)
+    }
+
+    pub fn is_unserved(&self) -> bool {
+        let Jobs { waiting, in_queue_only, running, dispatched, .. } = &self.jobs;
+        let is_served = *running > 0 || self.demand.has_takers || self.window.has_consumers();
+        waiting + in_queue_only + dispatched.jobs > 0 && !is_served && self.depth.is_some()
     }
 
     pub fn is_measuring(&self) -> bool {
@@ -250,10 +322,12 @@ impl Queue {
         let Some((asked, confirmed)) = self.measuring.take() else { return Vec::new() };
         (self.depth, self.measured_at) = (depth, now);
         (self.cannot_be_measured, self.is_crowding) = (depth.is_none(), false);
+        self.demand.on_measured(depth, self.jobs.taken > 0, now);
         let Some(depth) = depth else {
             self.window.note_unmeasured();
             return Vec::new();
         };
+        self.has_had_consumer |= depth.consumers > 0;
         let gone = (confirmed + self.retired).saturating_sub(depth.ready.into());
         let retired_gone = gone.min(self.retired);
         (self.retired, self.departed) = (self.retired - retired_gone, self.departed + retired_gone);
@@ -284,7 +358,8 @@ impl Queue {
     /// Call this after a measure. Whether it is empty while its consumers have long been idle, so
     /// that any job which should be in it has been purged, or has expired.
     pub fn is_emptied(&self, now: Time) -> bool {
-        let is_empty = self.depth.is_some_and(|depth| depth.ready == 0 && depth.consumers > 0);
+        let is_consumed = |depth: Depth| depth.consumers > 0 || self.demand.reader.is_some();
+        let is_empty = self.depth.is_some_and(|depth| depth.ready == 0 && is_consumed(depth));
         let is_idle = self.jobs.running == 0 && now - self.reported_at >= IDLE_AFTER;
         is_empty && is_idle && self.reports.all_say_start() && self.progress.borrowed_until() <= now
     }

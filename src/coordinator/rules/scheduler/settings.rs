@@ -58,8 +58,9 @@ impl Scheduler {
         for lane in spellings(cx, lane, false)? {
             self.end_pause(cx, &lane);
             self.close_breakers(cx, &lane);
+            self.resume_queues(cx, &lane);
         }
-        Ok(Answer::default())
+        Ok(resumed(cx))
     }
 
     /// Answers at once. The jobs are cancelled in the turns that follow, and none starts meanwhile.
@@ -199,6 +200,15 @@ impl Scheduler {
     pub(super) fn wake(&mut self, cx: &Context, lane: &Name) {
         if &**lane == EVERY_LANE { self.wake_every_lane() } else { self.wake_lane(cx, lane) }
     }
+}
+
+/// The answer to `resume`, which names any pause that still holds every job.
+pub(super) fn resumed(cx: &Context) -> Answer {
+    let message = Policy::of_lane(cx, EVERY_LANE).paused_until.map(|_| match cx.is_draining() {
+        true => "a drain still holds every job; finish it, or run `warrener drain --reopen`",
+        false => "the pause of `*` still holds every job; resume `*` too",
+    });
+    Answer { message: message.map(String::from), ..Answer::default() }
 }
 
 /// The lanes that a name stands for: itself, and the lane of the host that it spells.

@@ -89,8 +89,12 @@ fn lanes_and_schedules_go_on_after_a_clock_that_was_an_hour_ahead() {
 
 #[test]
 fn a_purge_is_noticed_within_a_minute_of_the_consumers_going_idle() {
-    for (lane, state) in [(Some("a"), "done"), (None, "absent")] {
-        let mut script = Script::new();
+    let cases = [
+        (Script::new(), Some("a"), "done"),
+        (Script::new(), None, "done"),
+        (Script::unfair(), None, "absent"),
+    ];
+    for (mut script, lane, state) in cases {
         script.consumers = 1;
         for url in ["long", "purged"] {
             script.submit(json!({"url": url, "lane": lane}));
@@ -110,7 +114,7 @@ fn a_purge_is_noticed_within_a_minute_of_the_consumers_going_idle() {
 
 #[test]
 fn a_job_that_was_given_up_as_lost_does_not_replace_a_newer_one_that_waits() {
-    let mut script = Script::new();
+    let mut script = Script::unfair();
     script.consumers = 1;
     script.submit(json!({"url": "a", "payload": "old"}));
     script.submit(job("other"));
@@ -120,7 +124,8 @@ fn a_job_that_was_given_up_as_lost_does_not_replace_a_newer_one_that_waits() {
     assert_eq!(script.state("a"), "absent");
 
     script.consumers = 0;
-    script.fill("lane", 500);
+    script.limit("lane", json!({"concurrency": 1}));
+    script.fill("lane", 2);
     script.submit(json!({"url": "a", "lane": "lane", "payload": "new"}));
     script.expect("skip", "worker", json!({"op": "start", "job": lost}));
 }

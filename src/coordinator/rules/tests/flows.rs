@@ -88,7 +88,7 @@ fn outcomes_are_read_page_by_page_and_go_after_dead_for() {
 #[test]
 fn a_member_writes_no_more_in_a_large_group_than_in_a_small_one() {
     let [small, large] = [20, 2_000].map(|size| {
-        let mut script = Script::new();
+        let mut script = Script::unfair();
         let jobs: Vec<_> = (0..size).map(|number| job(&format!("{number:04}"))).collect();
         script.call("accepted", json!({"op": "group", "id": "g", "jobs": jobs}));
         script.work_off();

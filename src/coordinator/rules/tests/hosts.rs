@@ -93,7 +93,7 @@ impl World {
         let envelope = Envelope {
             reply_to: Some("warrener.reply.worker".into()),
             correlation_id: Some(self.calls.to_string().into()),
-            is_admin: false,
+            ..Envelope::default()
         };
         self.apply(Input::Calls(envelope, Some(call.to_string().as_bytes())));
         self.turn();
@@ -124,13 +124,14 @@ impl World {
                         outcome: Ok(()),
                     });
                 }
-                Effect::Event(_) | Effect::Gate(..) => {}
+                _ => {}
             }
         }
         for inquiry in output.inquiries {
             match inquiry {
                 Inquiry::Probe(caller) => self.apply(Input::Probed(caller, Liveness::Alive)),
                 Inquiry::Marker(number) => self.apply(Input::Marker(number)),
+                Inquiry::Binding { .. } => panic!("these workers take nothing"),
                 Inquiry::Measure(queue) => {
                     let ready = self.queue.iter().filter(|(at, _)| *at <= self.now).count() as u32;
                     self.apply(Input::Measured {

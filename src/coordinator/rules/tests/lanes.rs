@@ -126,14 +126,12 @@ fn busy_lanes_share_a_queue_by_weight_and_an_urgent_job_leads_its_lane() {
 }
 
 #[test]
-fn jobs_without_a_lane_go_straight_in_until_a_lane_feeds_their_queue() {
+fn jobs_without_a_lane_take_turns_as_one_lane() {
     let mut script = Script::new();
-    (0..100).for_each(|number| script.submit(json!({"url": format!("early:{number}")})));
-    assert_eq!(script.queue.len(), 100);
+    script.fill("", 200);
     script.fill("lane", 200);
-    (0..100).for_each(|number| script.submit(json!({"url": format!("late:{number}")})));
-    assert_eq!(script.queue.len(), 164);
-    let ran = &script.work_off()[164..264];
+    assert_eq!(script.queue.len(), 64);
+    let ran = &script.work_off()[64..164];
     assert_eq!(ran.iter().filter(|job| job["lane"].is_null()).count(), 50);
 }
 
@@ -200,7 +198,7 @@ fn a_cancelled_job_is_not_published_if_it_comes_due_first_or_its_turn_is_undone(
             script.submit(json!({"url": number.to_string(), "lane": "trap", "delay": delay}));
         }
         let call = json!({"op": "cancel_lane", "lane": "trap"}).to_string();
-        let envelope = Envelope { reply_to: None, correlation_id: None, is_admin: true };
+        let envelope = Envelope { is_admin: true, ..Envelope::default() };
         script.rules.apply(Input::Calls(envelope, Some(call.as_bytes())), script.now);
         script.rules.works.cx.take_output();
         if is_undone {

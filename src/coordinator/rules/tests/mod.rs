@@ -10,18 +10,24 @@ mod lanes;
 mod limits;
 mod looking;
 mod properties;
+mod receipts;
+mod retries;
 mod room;
 mod schedules;
 mod speed;
+mod take;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use serde_json::{Value, json};
 
-use super::{Depth, Effect, Envelope, GateEffect, Input, Inquiry, Liveness, Rules, Settings};
+use super::{
+    Depth, Effect, Envelope, GateEffect, Input, Inquiry, Liveness, QueuedMessage, ReadBack, Rules,
+    Settings,
+};
 use crate::{
     coordinator::store::{Change, Name, Store},
-    protocol::{Span, Time},
+    protocol::{Json, Span, Time},
 };
 
 /// Rules whose every turn commits at once, on a broker that never fails.
@@ -41,7 +47,20 @@ pub(crate) struct Script {
     events: Vec<Value>,
     gates: VecDeque<GateEffect>,
     dead: BTreeSet<Name>,
+    /// Callers that are bound to no kind's exchange.
+    unbound: BTreeSet<Name>,
+    reader: Option<Reader>,
+    /// Calls and jobs that were kept because nobody could be told of their refusal.
+    rejected: Vec<Value>,
     calls: u64,
+}
+
+/// The leader's consumer of a work queue.
+struct Reader {
+    queue: Name,
+    prefetch: usize,
+    last_tag: u64,
+    unacked: BTreeMap<u64, Value>,
 }
 
 /// A job that a worker may run.
@@ -63,6 +82,11 @@ impl Script {
         Script::with(Settings::default(), "2030-01-01T00:00:00Z")
     }
 
+    /// The coordinator keeps only the keys of queued jobs.
+    fn unfair() -> Script {
+        Script::with(Settings { fairness: false, ..Settings::default() }, "2030-01-01T00:00:00Z")
+    }
+
     pub fn with(settings: Settings, now: &str) -> Script {
         let now = now.parse().unwrap();
         Script {
@@ -77,6 +101,9 @@ impl Script {
             events: Vec::new(),
             gates: VecDeque::new(),
             dead: BTreeSet::new(),
+            unbound: BTreeSet::new(),
+            reader: None,
+            rejected: Vec::new(),
             calls: 0,
         }
     }
@@ -86,10 +113,16 @@ impl Script {
         self.calls += 1;
         let id = self.calls.to_string();
         let (reply_to, correlation_id) = (Some(reply_queue(caller)), Some(id.as_str().into()));
-        let envelope = Envelope { reply_to, correlation_id, is_admin: true };
+        self.deliver(
+            Envelope { reply_to, correlation_id, is_admin: true, ..Envelope::default() },
+            body,
+        );
+        id
+    }
+
+    fn deliver(&mut self, envelope: Envelope, body: &[u8]) {
         self.rules.apply(Input::Calls(envelope, Some(body)), self.now);
         self.turn();
-        id
     }
 
     fn send(&mut self, caller: &str, call: Value) -> String {
@@ -125,9 +158,10 @@ impl Script {
         self.call("ok", limits);
     }
 
-    /// Submits `LANE:0` and so on, in one batch.
+    /// Submits `LANE:0` and so on, in one batch. With an empty name they have no lane.
     fn fill(&mut self, lane: &str, count: usize) -> Vec<Value> {
-        let job = |number| json!({"url": format!("{lane}:{number}"), "lane": lane});
+        let named = Some(lane).filter(|lane| !lane.is_empty());
+        let job = |number| json!({"url": format!("{lane}:{number}"), "lane": named});
         let calls = (0..count).map(|number| json!({"op": "submit", "job": job(number)}));
         let id = self.send("someone", calls.collect());
         self.answer(&id).as_array().unwrap().clone()
@@ -151,6 +185,22 @@ impl Script {
             }
         }
         None
+    }
+
+    /// The runs that a `take` of the default kind gets within a moment.
+    fn take(&mut self, worker: &str, count: usize) -> Vec<Run> {
+        let id = self
+            .send(worker, json!({"op": "take", "worker": "default", "count": count, "wait": 0}));
+        while self.answer(&id)["status"] == "waiting" || self.answer(&id).is_null() {
+            self.wait("10ms");
+        }
+        self.runs(&id)
+    }
+
+    /// Those in the latest answer to a `take`.
+    fn runs(&self, id: &str) -> Vec<Run> {
+        let runs = self.answer(id)["runs"].as_array().cloned().unwrap_or_default();
+        runs.into_iter().map(|answer| Run { job: answer["job"].clone(), answer }).collect()
     }
 
     /// `report` needs only its `op` and any fields of its own.
@@ -189,6 +239,7 @@ impl Script {
         let (settings, epoch) =
             (self.rules.works.cx.settings.clone(), self.rules.works.cx.term.epoch + 1);
         self.rules = Rules::take_over(settings, self.journal.clone(), epoch, self.now);
+        self.stop_reading();
         self.turn();
     }
 
@@ -206,6 +257,10 @@ impl Script {
                     }
                     Inquiry::Probe(it) => Input::Probed(it, Liveness::Alive),
                     Inquiry::Marker(number) => Input::Marker(number),
+                    Inquiry::Binding { caller, queue } => {
+                        let is_bound = Some(!self.unbound.contains(&caller));
+                        Input::Bound { caller, queue, is_bound }
+                    }
                     Inquiry::Measure(queue) => {
                         let depth =
                             Depth { ready: self.queue.len() as u32, consumers: self.consumers };
@@ -214,7 +269,29 @@ impl Script {
                 };
                 self.rules.apply(input, self.now);
             }
+            self.deliver_to_reader();
         }
+    }
+
+    fn deliver_to_reader(&mut self) {
+        let Some(reader) = &mut self.reader else { return };
+        let mut messages = Vec::new();
+        while reader.unacked.len() < reader.prefetch
+            && let Some(job) = self.queue.pop_front()
+        {
+            reader.last_tag += 1;
+            messages.push(QueuedMessage { tag: reader.last_tag, job: Some(Json::of(&job)) });
+            reader.unacked.insert(reader.last_tag, job);
+        }
+        if !messages.is_empty() {
+            let read = Input::Read { queue: reader.queue.clone(), consumer: 0, messages };
+            self.rules.apply(read, self.now);
+        }
+    }
+
+    fn stop_reading(&mut self) {
+        let unacked = self.reader.take().into_iter().flat_map(|it| it.unacked.into_values().rev());
+        unacked.for_each(|job| self.queue.push_front(job));
     }
 
     fn carry_out(&mut self, effect: Effect) {
@@ -230,6 +307,20 @@ impl Script {
                 self.queue.push_back(publish.job.decode().unwrap());
                 let (key, serial) = (publish.key, publish.serial);
                 self.rules.apply(Input::Published { key, serial, outcome: Ok(()) }, self.now);
+            }
+            Effect::ReadBack(queue, ReadBack::Start { prefetch }) => {
+                self.stop_reading();
+                let (prefetch, unacked) = (prefetch.into(), BTreeMap::new());
+                self.reader = Some(Reader { queue, prefetch, last_tag: 0, unacked });
+            }
+            Effect::ReadBack(_, ReadBack::Settle { rejected, acked_through, .. }) => {
+                let Some(Reader { unacked, .. }) = &mut self.reader else { return };
+                self.rejected.extend(rejected.iter().filter_map(|tag| unacked.remove(tag)));
+                unacked.retain(|tag, _| Some(*tag) > acked_through);
+            }
+            Effect::ReadBack(_, ReadBack::Stop) => self.stop_reading(),
+            Effect::Reject { call, .. } => {
+                self.rejected.push(serde_json::from_slice(&call).unwrap())
             }
             Effect::Gate(_, effect) => self.gates.push_back(effect),
             Effect::Event(event) => self.events.push(json!(event)),

@@ -56,6 +56,7 @@ impl Rules {
             | Call::Fail { .. }
             | Call::Throttled { .. }
             | Call::Release { .. }
+            | Call::Take { .. }
             | Call::Declare { .. }
             | Call::Hello { .. }
             | Call::Inspect { .. }

@@ -18,7 +18,10 @@ use crate::{
             scheduler::Policy,
             works::{Works, is_retired},
         },
-        store::{Flow, FlowNo, KeptJob, Lane, Limits, Member, Name, Schedule, Stage, Step, Work},
+        store::{
+            BreakerId, Flow, FlowNo, KeptJob, Lane, Limits, Member, Name, Schedule, Stage, Step,
+            Work,
+        },
     },
     protocol::{
         Answer, Json, Key, State, Time, Token,
@@ -35,6 +38,7 @@ pub(super) enum Position {
     Gate(Name),
     PausedKind(Name),
     Lane(Name),
+    PausedQueue(BreakerId),
     Schedule(Name),
     /// The members below this position are still to come.
     Flow(FlowNo, u64),
@@ -59,7 +63,12 @@ pub(super) fn everything(works: &Works, after: Option<Position>) -> Answer {
         let (rows, next) = match from.take()? {
             Position::Gate(name) => (gates_after(cx, name), Position::PausedKind(Name::default())),
             Position::PausedKind(name) => (kinds_after(cx, name), Position::Lane(Name::default())),
-            Position::Lane(name) => (lanes_after(cx, name), Position::Schedule(Name::default())),
+            Position::Lane(name) => {
+                (lanes_after(cx, name), Position::PausedQueue(BreakerId::default()))
+            }
+            Position::PausedQueue(id) => {
+                (queue_pauses_after(cx, id), Position::Schedule(Name::default()))
+            }
             Position::Schedule(name) => (schedules_after(cx, name), Position::Flow(0, 0)),
             Position::Flow(number, below) => {
                 (flows_after(cx, number, below), Position::Job { began: cx.now, after: None })
@@ -155,6 +164,13 @@ fn kinds_after(cx: &Context, after: Name) -> Rows<'_> {
 fn lanes_after(cx: &Context, after: Name) -> Rows<'_> {
     let lanes = cx.store.lanes.range((Excluded(after), Unbounded));
     Box::new(lanes.map(|(name, row)| (Position::Lane(name.clone()), lane(name, row))))
+}
+
+fn queue_pauses_after(cx: &Context, after: BreakerId) -> Rows<'_> {
+    Box::new(cx.store.queue_pauses.range((Excluded(after), Unbounded)).map(|(id, reason)| {
+        let [lane, queue, reason] = [&id.0, &id.1, reason].map(Name::to_string);
+        (Position::PausedQueue(id.clone()), Some(Entry::PausedQueue { lane, queue, reason }))
+    }))
 }
 
 fn schedules_after(cx: &Context, after: Name) -> Rows<'_> {

@@ -11,7 +11,7 @@ use crate::{
             schedules::calendar,
             works::{Works, is_retired},
         },
-        store::{Dead, Flow, Held, JobResult, Limits, Member, Schedule, Stage, Step, Work},
+        store::{Dead, Flow, Held, JobResult, Limits, Member, Route, Schedule, Stage, Step, Work},
     },
     protocol::{
         Answer, Counts, ErrorCode, FlowState, Job, Json, LimitChange, Namespace, Refusal, Span,
@@ -60,6 +60,9 @@ impl Rules {
                 Ok(Outcome::Imported)
             }
             Entry::Lane(lane) => import_lane(works, lane),
+            Entry::PausedQueue { lane, queue, reason } => {
+                import_queue_pause(works, from, &lane, &queue, &reason)
+            }
             Entry::Schedule(schedule) => self.import_schedule(from, schedule),
             Entry::Flow(entry) => {
                 let (flow, callback) = flow(&works.cx, from, entry)?;
@@ -147,6 +150,23 @@ fn import_lane(Works { cx, scheduler, .. }: &mut Works, lane: transfer::Lane) ->
         let reason = clip(lane.reason.as_deref().unwrap_or("paused"), limits::NAME_BYTES);
         scheduler.pause(cx, &lane.name, lane.until.unwrap_or(Time::NEVER), reason)?;
     }
+    Ok(Outcome::Imported)
+}
+
+fn import_queue_pause(
+    Works { cx, scheduler, .. }: &mut Works,
+    from: &Namespace,
+    lane: &str,
+    queue: &str,
+    reason: &str,
+) -> Imported {
+    check_name("lane", lane).and(check_name("queue", queue)).and(cx.check_reserve())?;
+    let moved = from.worker_of(queue).map(|worker| cx.settings.namespace.work_queue(worker));
+    let route = Route { lane: lane.into(), queue: moved.as_deref().unwrap_or(queue).into() };
+    if cx.store.queue_pauses.contains_key(&(route.lane.clone(), route.queue.clone())) {
+        return Ok(Outcome::Known);
+    }
+    scheduler.pause_queue(cx, &route, clip(reason, limits::NAME_BYTES));
     Ok(Outcome::Imported)
 }
 

@@ -24,7 +24,10 @@ impl Rules {
             Step::Borrowed { queue, jobs, after } => {
                 Ok(export::borrowed(works, &queue, jobs, position(after)?))
             }
-            Step::Works { keys, after } => Ok(export::by_key(works, keys, position(after)?)),
+            Step::Works { keys, after } => {
+                self.takers.store_what_is_read(works);
+                Ok(export::by_key(works, keys, position(after)?))
+            }
             Step::Queues { after } => Ok(export::queues(works, position(after)?)),
             Step::Kept { after } => Ok(export::movable(works, position(after)?)),
             Step::Import { from, lines } => self.import(&from, &lines),

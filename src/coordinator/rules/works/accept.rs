@@ -23,7 +23,7 @@ impl Works {
         let has_begun = state == State::Running || work.history().again.is_some();
         match state {
             State::Requested => Ok(Answer::new(Status::Waiting)),
-            State::Absent => {
+            _ if self.is_open(&work) => {
                 self.cx.check_room()?;
                 self.scheduler.check_storage_share(&self.cx, given)?;
                 self.scheduler.spend_budget(&mut self.cx, &given.lane)?;

@@ -133,7 +133,7 @@ impl Works {
     }
 
     pub fn on_measured(&mut self, queue: &Name, depth: Option<Depth>) {
-        for shard in self.scheduler.on_measured(&self.cx, queue, depth) {
+        for shard in self.scheduler.on_measured(&mut self.cx, queue, depth) {
             self.index.visit_by(shard, self.cx.now);
         }
         if self.scheduler.note_if_emptied(&mut self.cx, queue) {
@@ -146,6 +146,7 @@ impl Works {
                     work.history_mut().spare = true;
                     self.publish(key, work, job, PublishMode::Dispatched);
                 }
+                (Unreported::Hold, Some(job)) => self.hold(key, work, job, None),
                 _ => self.put(key, Work { stage: Stage::InQueueOnly(queue.clone()), ..work }),
             }
         }
@@ -225,8 +226,11 @@ impl Works {
         if work.history().retry_until.is_none_or(|until| until > self.cx.now) {
             return self.publish_or_hold(key, work, job);
         }
-        // Whoever paused the lane means to keep its jobs, so this one gets another run.
-        if Policy::of(&self.cx, &job.route).paused_until == Some(Time::NEVER) {
+        // A job that waits only for its turn or a limit is owed its retry. Whoever has paused its
+        // lane until `resume` means to keep it too.
+        let paused_until = Policy::of_job(&self.cx, &job).paused_until;
+        let is_owed = paused_until.is_none() && until <= work.history().retry_until;
+        if is_owed || paused_until == Some(Time::NEVER) {
             work.history_mut().retry_until = None;
             return self
                 .put(key, Work { stage: Stage::Held(Box::new(Held { job, until })), ..work });

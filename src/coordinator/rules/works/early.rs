@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{Works, is_resend, runs::Timing};
+use super::{Timing, Works, is_resend};
 use crate::{
     coordinator::{
         rules::{
@@ -13,9 +13,9 @@ use crate::{
             given::Given,
             scheduler::{EVERY_LANE, Policy},
         },
-        store::{Asker, Name, RowId, Run, RunMode, Stage, Work},
+        store::{Asker, History, Name, RowId, Run, Stage, Work},
     },
-    protocol::{Answer, Key, Notice, Refusal, State, Status},
+    protocol::{Answer, Key, Notice, Refusal, Span, State, Status},
 };
 
 /// By lane, those that have not been recalled.
@@ -36,7 +36,7 @@ impl EarlyClaims {
         for row in cx.written() {
             match row {
                 RowId::Lane(lane) if lane != EVERY_LANE => lanes.insert(lane),
-                RowId::Breaker((lane, _)) => lanes.insert(lane),
+                RowId::Breaker((lane, _)) | RowId::QueuePause((lane, _)) => lanes.insert(lane),
                 RowId::Lane(_) | RowId::KindPause(_) | RowId::Note(_) => {
                     return self.0.iter().cloned().collect();
                 }
@@ -53,14 +53,10 @@ impl Works {
     /// The answer is `later`, and nothing changes, unless the job can run at once.
     pub fn start_early(&mut self, given: &Given, asker: &Asker) -> Result<Answer, Refusal> {
         let work = self.get(given.key);
-        let history = work.history();
-        // Only one crash per job goes uncounted, or a job that kills workers would never end.
-        let is_clean =
-            history.crashes == 0 && history.crashed_run.is_none() && history.stopping.is_none();
         let is_free =
             || Policy::of_job(&self.cx, &given.keep(&self.cx, given.text.clone())).is_unlimited();
         let may_start =
-            work.state() == State::Queued && is_clean && given.job.run_for.is_none() && is_free();
+            work.state() == State::Queued && may_be_early(&work, given.job.run_for) && is_free();
         if may_start || early_run(&work).is_some_and(|run| is_resend(&run.claim, asker)) {
             return self.start(given, asker, Timing::Early);
         }
@@ -84,9 +80,16 @@ impl Works {
     }
 }
 
+/// For a job that no limit or pause holds back.
+pub(super) fn may_be_early(work: &Work, run_for: Option<Span>) -> bool {
+    let History { crashes, crashed_run, stopping, .. } = work.history();
+    // Only one crash per job goes uncounted, or a job that kills workers would never end.
+    *crashes == 0 && crashed_run.is_none() && stopping.is_none() && run_for.is_none()
+}
+
 fn early_run(work: &Work) -> Option<&Run> {
     match &work.stage {
-        Stage::Running(run) if run.mode == RunMode::Early => Some(run),
+        Stage::Running(run) if run.mode.is_early() => Some(run),
         _ => None,
     }
 }

@@ -1,6 +1,6 @@
 //! How a work ends: done, dead, cancelled, lost or forgotten.
 
-use super::{Works, deadlines, runs::is_retired};
+use super::{Works, deadlines, is_retired};
 use crate::{
     coordinator::{
         rules::given::{Given, parse_stored},

@@ -5,7 +5,8 @@
 //! | this one | Reads and writes a work's row |
 //! | [`accept`] | `submit`, `replay`, and getting a job into its queue |
 //! | [`requests`] | `request` and `queued`, for producers that publish jobs themselves |
-//! | [`runs`] | `start` and `release`, and what a dead caller's claims become |
+//! | [`copies`] | `start`, and other copies of a job that come back from a queue |
+//! | [`runs`] | A run's claim, `release`, and what a dead caller's claims become |
 //! | [`early`] | Claims that are made before the worker has a free slot |
 //! | [`retries`] | `fail` and `throttled`, backoff and the log of attempts |
 //! | [`endings`] | `done`, `result`, `cancel` and `forget` |
@@ -13,6 +14,7 @@
 //! | [`deadlines`] | What happens to a work by itself |
 
 mod accept;
+mod copies;
 mod deadlines;
 mod early;
 mod endings;
@@ -27,11 +29,12 @@ use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
 };
 
+pub(super) use copies::{ReadBackVerdict, Timing, is_retired};
 use early::EarlyClaims;
 pub(super) use endings::{Ending, Outcome};
 use gated::Gated;
 use index::Index;
-pub(super) use runs::{Timing, is_retired};
+pub(super) use retries::Failure;
 
 use super::{
     callers::Callers,
@@ -158,6 +161,17 @@ impl Works {
         self.index.dead_after(after)
     }
 
+    /// Until when a finished work refuses twins.
+    pub fn fresh_until(&self, work: &Work) -> Option<Time> {
+        self.remembered_until(work).map(|until| until.min(work.since + work.fresh_for))
+    }
+
+    /// Whether a new job for this work is no duplicate.
+    pub fn is_open(&self, work: &Work) -> bool {
+        work.state() == State::Absent
+            || self.fresh_until(work).is_some_and(|until| until <= self.cx.now)
+    }
+
     /// When a finished work becomes absent.
     pub fn remembered_until(&self, work: &Work) -> Option<Time> {
         deadlines::remembered_until(&self.cx, work)
@@ -197,7 +211,7 @@ impl Works {
     }
 
     pub fn duplicate(&self, key: Key, work: &Work) -> Answer {
-        let fresh_until = self.remembered_until(work).filter(|_| work.state() == State::Done);
+        let fresh_until = self.fresh_until(work).filter(|_| work.state() == State::Done);
         Answer { fresh_until, ..self.answer(Status::Duplicate, key, work) }
     }
 

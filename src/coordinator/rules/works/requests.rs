@@ -18,7 +18,7 @@ impl Works {
             ..Answer::about(Status::Granted, key)
         };
         match &work.stage {
-            Stage::Gone | Stage::NoLongerFresh(_) => {
+            _ if self.is_open(&work) => {
                 self.cx.check_room()?;
                 let claim = claim(asker, self.cx.now + self.cx.settings.claim_for);
                 let work = self.renew(work, &given.job);

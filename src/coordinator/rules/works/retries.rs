@@ -7,10 +7,10 @@ use super::Works;
 use crate::{
     coordinator::{
         rules::{given::parse_stored, scheduler::Scheduler},
-        store::{Attempt, KeptJob, Run, Stage, Work},
+        store::{Attempt, KeptJob, Run, RunMode, Stage, Work},
     },
     protocol::{
-        Answer, Job, Json, Key, Span, State, Status, Time, Token, clip, limits, retry_after,
+        Answer, Job, Json, Key, Label, Span, State, Status, Time, Token, clip, limits, retry_after,
     },
 };
 
@@ -18,43 +18,66 @@ const DEFAULT_ATTEMPTS: u32 = 10;
 const DEFAULT_BACKOFF: Span = Span::seconds(1);
 const DEFAULT_MAX_BACKOFF: Span = Span::hours(1);
 const DEFAULT_RETRY_FOR: Span = Span::hours(24);
+/// A frozen worker is found dead within three heartbeats.
+const FOUND_DEAD_WITHIN: Span = Span::seconds(15);
 const LOGGED_ATTEMPTS: usize = 20;
 const OLD_ERROR_BYTES: usize = 200;
 
+/// A worker's report of a failed run.
+pub(crate) struct Failure {
+    pub error: String,
+    pub is_permanent: bool,
+    /// For a job that gives no `attempts`.
+    pub default_attempts: Option<u32>,
+}
+
 impl Works {
-    pub fn fail(&mut self, key: Key, token: Token, error: &str, is_permanent: bool) -> Answer {
-        let work = self.get_reported(key, token);
+    pub fn fail(&mut self, key: Key, token: Token, failure: &Failure) -> Answer {
+        let work = self.get_for_report(key, token);
         let Some(job) = running_job(&work, token) else {
             return self.answer(Status::Stale, key, &work);
         };
-        let (state, until) = self.spend_attempt(key, work, job, error, is_permanent);
+        let (state, until) = self.spend_attempt(key, work, job, failure);
         Answer { until, ..Answer::about(Status::Ok, key) }.in_state(state)
     }
 
-    /// With a `pause`, which is its reason, the lane stays paused until it is resumed.
-    pub fn throttled(
+    /// A `throttled` with a `pause`: the job's lane is paused until `resume`, or with `is_kind_only`
+    /// just the lane's jobs in this job's queue.
+    pub fn pause_lane(
         &mut self,
         key: Key,
         token: Token,
-        retry_after: Option<&Json>,
-        pause: Option<&str>,
+        reason: &str,
+        is_kind_only: bool,
     ) -> Answer {
-        let mut work = self.get_reported(key, token);
+        let mut work = self.get_for_report(key, token);
+        let Some(job) = running_job(&work, token).filter(|job| !job.route.lane.is_empty()) else {
+            return self.throttled(key, token, None);
+        };
+        let (cx, short) = (&mut self.cx, clip(reason, limits::NAME_BYTES));
+        cx.totals.throttled += 1;
+        if is_kind_only {
+            self.scheduler.pause_queue(cx, &job.route, short);
+        } else {
+            self.scheduler.extend_pause(cx, &job.route.lane, Time::NEVER, short);
+        }
+        if work.is_only_claimed() {
+            self.free(key, work);
+            return Answer::about(Status::Ok, key).in_state(State::Absent);
+        }
+        self.log_attempt(&mut work, Some(reason));
+        self.hold(key, work, job, None);
+        Answer::about(Status::Ok, key).in_state(State::Held)
+    }
+
+    pub fn throttled(&mut self, key: Key, token: Token, retry_after: Option<&Json>) -> Answer {
+        let mut work = self.get_for_report(key, token);
         let Some(job) = running_job(&work, token) else {
             return self.answer(Status::Stale, key, &work);
         };
+        note_setback(&mut work);
         let (cx, lane) = (&mut self.cx, &job.route.lane);
         cx.totals.throttled += 1;
-        if let Some(reason) = pause.filter(|_| !lane.is_empty()) {
-            self.scheduler.extend_pause(cx, lane, Time::NEVER, clip(reason, limits::NAME_BYTES));
-            if work.is_only_claimed() {
-                self.free(key, work);
-                return Answer::about(Status::Ok, key).in_state(State::Absent);
-            }
-            self.log_attempt(&mut work, Some(reason));
-            self.hold(key, work, job, None);
-            return Answer::about(Status::Ok, key).in_state(State::Held);
-        }
         let asked = retry_after.and_then(|value| retry_after::parse_json(value, cx.now));
         let throttles = work.history().throttles;
         work.history_mut().throttles = throttles.saturating_add(1);
@@ -77,11 +100,29 @@ impl Works {
         answer.in_state(State::Held)
     }
 
-    /// A run has gone past its `run_for`.
-    pub(super) fn overrun(&mut self, key: Key, mut work: Work, run: Run) {
-        self.revoke_run(key, &mut work, "run_for");
-        let error = format!("it ran past its `run_for` of {}", run.claim.until - work.since);
-        self.spend_attempt(key, work, run.job, &error, false);
+    /// A run has gone past its `run_for`. A frozen taker gets jobs that it never begins, so a taken
+    /// run's attempt is spent only once its worker has had time to be found dead.
+    pub(super) fn overrun(&mut self, key: Key, mut work: Work, mut run: Run) {
+        match run.mode {
+            RunMode::Isolating { .. } => self.check_isolation(key, work, run),
+            RunMode::Overdue => self.spend_overrun(key, work, run.job),
+            RunMode::Taken | RunMode::TakenEarly => {
+                self.cx.notify_revoked(&run.claim.caller, key, work.token, "run_for");
+                (run.mode, run.claim.until) = (RunMode::Overdue, self.cx.now + FOUND_DEAD_WITHIN);
+                self.put(key, Work { stage: Stage::Running(Box::new(run)), ..work });
+            }
+            RunMode::NotKept | RunMode::Usual | RunMode::Early => {
+                self.revoke_run(key, &mut work, "run_for");
+                self.spend_overrun(key, work, run.job);
+            }
+        }
+    }
+
+    pub(super) fn spend_overrun(&mut self, key: Key, work: Work, job: KeptJob) {
+        let run_for = Label::of(&job.text).run_for.unwrap_or_default();
+        let error = format!("it ran past its `run_for` of {run_for}");
+        let failure = Failure { error, is_permanent: false, default_attempts: None };
+        self.spend_attempt(key, work, job, &failure);
     }
 
     /// Adds the run that has just ended to the work's log. Only the newest error is kept whole.
@@ -104,11 +145,11 @@ impl Works {
         key: Key,
         mut work: Work,
         job: KeptJob,
-        error: &str,
-        is_permanent: bool,
+        Failure { error, is_permanent, default_attempts }: &Failure,
     ) -> (State, Option<Time>) {
         self.cx.totals.failed += 1;
-        if is_permanent {
+        note_setback(&mut work);
+        if *is_permanent {
             // The destination answered, and the fault is the job's own.
             self.scheduler.on_answered(&mut self.cx, &job.route, work.token);
         } else {
@@ -120,8 +161,9 @@ impl Works {
         }
         let (options, earlier) = (parse_stored(&job.text), work.history().failures);
         work.history_mut().failures = earlier.saturating_add(1);
-        let is_last = work.history().failures >= options.attempts.unwrap_or(DEFAULT_ATTEMPTS);
-        if is_permanent || is_last || !self.may_retry(&mut work, &options) {
+        let attempts = options.attempts.or(*default_attempts).unwrap_or(DEFAULT_ATTEMPTS);
+        let is_last = work.history().failures >= attempts;
+        if *is_permanent || is_last || !self.may_retry(&mut work, &options) {
             // The dead job keeps the whole error.
             self.log_attempt(&mut work, Some(clip(error, OLD_ERROR_BYTES)));
             self.die(key, work, &job, error);
@@ -138,12 +180,22 @@ impl Works {
     }
 
     /// Whether its `retry_for` has time left. If the job gives one, this also sets the deadline at
-    /// which it dies while it waits. The default is checked only here, or a long backlog would kill
-    /// every job that has failed once.
+    /// which it dies if it still backs off, or its lane is still throttled. The default is checked
+    /// only here.
     fn may_retry(&self, work: &mut Work, options: &Job) -> bool {
         let first_start = work.history().first_start.unwrap_or(self.cx.now);
         work.history_mut().retry_until = options.retry_for.map(|span| first_start + span);
         self.cx.now < first_start + options.retry_for.unwrap_or(DEFAULT_RETRY_FOR)
+    }
+}
+
+/// Call this before a failure or a throttle is counted. `retry_for` counts from the first run that
+/// ends in one, and not from a run that was given back or lost its worker.
+fn note_setback(work: &mut Work) {
+    let since = work.since;
+    let history = work.history_mut();
+    if history.failures == 0 && history.throttles == 0 {
+        history.first_start = Some(since);
     }
 }
 

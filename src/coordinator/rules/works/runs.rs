@@ -1,17 +1,14 @@
-//! A job's run: `start`, `release`, revocation, and the death of its worker.
+//! A job's run: its claim, `release`, revocation, and the death of its worker.
 
-use std::cmp::Reverse;
+use std::{cmp::Reverse, collections::BTreeMap};
 
 use super::{Works, claim, is_resend, retries::jitter};
 use crate::{
     coordinator::{
-        rules::{
-            given::{Given, parse_stored},
-            scheduler::{Admission, PublishMode, Start},
-        },
-        store::{Asker, Publishing, Run, RunMode, Stage, Stopping, Work},
+        rules::given::parse_stored,
+        store::{Asker, KeptJob, Name, Publishing, Run, RunMode, Stage, Stopping, Work},
     },
-    protocol::{Answer, Holding, Key, Refusal, Span, State, Status, Time, Token},
+    protocol::{Answer, Holding, Key, Label, Span, Status, TakenRun, Time, Token, limits},
 };
 
 /// How long a revoked run may take to stop before the work moves on without it.
@@ -20,135 +17,143 @@ const STOP_WITHIN: Span = Span::seconds(5);
 const REPUBLISH_AFTER_CRASH: Span = Span::seconds(1);
 /// Spreads a dead worker's jobs out, so that one which crashes workers takes no other down again.
 const CRASH_JITTER: Span = Span::seconds(5);
+/// How often to look whether a job that must run alone can have begun.
+const ISOLATION_CHECK_EVERY: Span = Span::seconds(1);
 /// A new leader repeats the grants of its predecessor's last 10 s, and only the newest of those.
 const REPEATED_MICROS: Token = 10_000_000;
 const REPEATED_GRANTS: usize = 1_000;
-const MAX_CRASHES: u32 = 5;
+pub(super) const MAX_CRASHES: u32 = 5;
 const DIED: &str = "its worker died";
 
-/// When a `start` is tried.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Timing {
-    /// Its worker has no free slot yet.
-    Early,
-    Ready,
-    /// The call has waited, and must now be answered.
-    AfterWait,
-}
-
 impl Works {
-    /// Only one copy of a job gets past this, which makes spare copies harmless.
-    ///
-    /// The answer `waiting` has an `until` if the call is to be tried again then. Without one, it
-    /// waits for a probe to say whether the work's runner is alive.
-    pub fn start(
+    /// Claims the job that is next for a queue's takers. With `is_early` the worker has no slot for
+    /// it yet. Nothing is claimed if the job has more than `room` bytes.
+    pub fn take(
         &mut self,
-        given: &Given,
+        queue: &Name,
         asker: &Asker,
-        timing: Timing,
-    ) -> Result<Answer, Refusal> {
-        let (is_kept, has_waited) = (given.can_be_published(), timing == Timing::AfterWait);
-        let (key, ticket, mut work) = (given.key, given.ticket(&self.cx)?, self.get(given.key));
-        if self.cancel_with_lane(given, &work) {
-            return Ok(Answer::about(Status::Skip, key).in_state(State::Absent));
+        is_early: bool,
+        room: usize,
+    ) -> Option<TakenRun> {
+        loop {
+            let next = self.scheduler.next_for_takers(&mut self.cx, queue)?;
+            if self.scheduler.is_cancelled(&self.cx, &next.job.route.lane, next.work.accepted()) {
+                self.cancel(next.key);
+                continue;
+            }
+            let may_be_early = || {
+                self.scheduler.allows_early(&self.cx, &next)
+                    && super::early::may_be_early(&next.work, Label::of(&next.job.text).run_for)
+            };
+            if next.job.text.len() > room || is_early && !may_be_early() {
+                return None;
+            }
+            self.scheduler.note_taken(&mut self.cx, &next);
+            let mode = if is_early { RunMode::TakenEarly } else { RunMode::Taken };
+            return Some(self.begin_run(next.key, next.work, next.job, asker, mode));
         }
-        let (state, skip) = (self.state(&work), self.answer(Status::Skip, key, &work));
-        match (&work.stage, state) {
-            _ if is_retired(ticket, &work) => return Ok(skip),
-            (_, State::Done | State::Dead | State::Held) => return Ok(skip),
-            (Stage::Held(_), _) if !is_kept => return Ok(skip),
-            // A job that was given up as lost must not take the place of one accepted since.
-            (Stage::Held(_), _) if ticket.is_some_and(|it| it < work.accepted()) => {
-                return Ok(skip);
-            }
-            (Stage::Running(run), _) if is_resend(&run.claim, asker) => {
-                return Ok(running(given, &work));
-            }
-            (Stage::Running(run), _) if Some(&run.claim.caller) == asker.reply_to.as_ref() => {
-                self.note_skipped(key);
-                return Ok(skip);
-            }
-            (Stage::Running(_), _) => return Ok(Answer::new(Status::Waiting)),
-            (_, State::Absent) => {
-                self.cx.check_room()?;
-                work = self.renew(work, &given.job);
-            }
-            _ => self.cx.check_reserve()?,
-        }
-
-        let job = given.keep(&self.cx, given.text.clone());
-        let admission = match work.history().stopping {
-            Some(_) if is_kept => Admission::Hold,
-            Some(_) => Admission::AskAgain(self.scheduler.ask_again_at(&self.cx, &job)),
-            None => {
-                let start = Start { work: &work, job: &job, has_waited, is_kept };
-                self.scheduler.admit(&mut self.cx, &start)
-            }
-        };
-        if !matches!(admission, Admission::Requeue) {
-            work.history_mut().accepted = Some(work.accepted());
-        }
-        match admission {
-            Admission::Wait(at) => {
-                return Ok(Answer { until: Some(at), ..Answer::new(Status::Waiting) });
-            }
-            Admission::AskAgain(at) => {
-                let state =
-                    matches!(state, State::Requested | State::Queued).then_some(state.into());
-                return Ok(Answer { until: Some(at), state, ..Answer::about(Status::Held, key) });
-            }
-            Admission::Hold => self.hold(key, work, job, None),
-            Admission::Requeue => self.publish(key, work, job, PublishMode::Straight),
-            Admission::Run => {
-                work.token = self.cx.next_token();
-                work.fresh_for = given.job.fresh_for.unwrap_or(work.fresh_for);
-                work.history_mut().first_start.get_or_insert(self.cx.now);
-                let until = given.job.run_for.map_or(Time::NEVER, |span| self.cx.now + span);
-                let answer = running(given, &work);
-                let mode = match timing {
-                    _ if !is_kept => RunMode::NotKept,
-                    Timing::Early => RunMode::Early,
-                    Timing::Ready | Timing::AfterWait => RunMode::Usual,
-                };
-                let run = Run { claim: claim(asker, until), job, skipped: false, mode };
-                let (caller, has_crashed) = (run.claim.caller.clone(), work.history().crashes > 0);
-                self.enter(key, work, Stage::Running(Box::new(run)));
-                if has_crashed {
-                    self.callers.doubt(&mut self.cx, &caller);
-                }
-                self.cx.totals.started += 1;
-                return Ok(answer);
-            }
-        }
-        Ok(Answer::about(Status::Held, key))
     }
 
-    /// A copy was skipped during the run, and acked.
-    pub fn note_skipped(&mut self, key: Key) {
-        let mut work = self.get(key);
-        if let Stage::Running(run) = &mut work.stage
-            && !std::mem::replace(&mut run.skipped, true)
-        {
-            self.put(key, work);
+    /// The one way into [`Stage::Running`], for a job that its lane has let start.
+    pub(super) fn begin_run(
+        &mut self,
+        key: Key,
+        mut work: Work,
+        job: KeptJob,
+        asker: &Asker,
+        mut mode: RunMode,
+    ) -> TakenRun {
+        let (label, crashes) = (Label::of(&job.text), work.history().crashes);
+        let mut claim = claim(asker, label.run_for.map_or(Time::NEVER, |span| self.cx.now + span));
+        let has_other_claims = || self.callers.claims_of(&claim.caller).next().is_some();
+        if crashes >= limits::SUSPECT_CRASHES && label.run_for.is_some() && has_other_claims() {
+            mode = RunMode::Isolating { is_taken: mode.is_taken() };
+            claim.until = self.cx.now + ISOLATION_CHECK_EVERY;
         }
+        work.history_mut().accepted = Some(work.accepted());
+        work.history_mut().first_start.get_or_insert(self.cx.now);
+        work.token = self.cx.next_token();
+        let (taken, caller) = (taken_run(key, &work, &job, &label, mode), claim.caller.clone());
+        self.enter(key, work, Stage::Running(Box::new(Run { claim, job, skipped: false, mode })));
+        if crashes > 0 {
+            self.callers.doubt(&mut self.cx, &caller);
+        }
+        self.cx.totals.started += 1;
+        taken
+    }
+
+    /// Starts the `run_for` of a job that must run alone, if its caller has no older claim left.
+    pub(super) fn check_isolation(&mut self, key: Key, work: Work, mut run: Run) {
+        if self.callers.claims_of(&run.claim.caller).any(|(_, token)| token < work.token) {
+            run.claim.until = self.cx.now + ISOLATION_CHECK_EVERY;
+        } else {
+            run.claim.until = self.cx.now + Label::of(&run.job.text).run_for.unwrap_or(Span::MAX);
+            run.mode = if run.mode.is_taken() { RunMode::Taken } else { RunMode::Usual };
+        }
+        self.put(key, Work { stage: Stage::Running(Box::new(run)), ..work });
+    }
+
+    /// The runs that a `take` has claimed, and that its caller still holds, in order.
+    pub fn runs_of(&self, asker: &Asker) -> Vec<TakenRun> {
+        let claims = asker.reply_to.iter().flat_map(|caller| self.callers.claims_of(caller));
+        let mut runs = Vec::from_iter(claims.filter_map(|(key, token)| {
+            let work = self.get(key);
+            let Stage::Running(run) = &work.stage else { return None };
+            let is_held = work.token == token && run.mode != RunMode::Overdue;
+            (is_held && is_resend(&run.claim, asker)).then(|| describe(key, &work))?
+        }));
+        runs.sort_unstable_by_key(|run| run.token);
+        runs
     }
 
     pub fn release(&mut self, key: Key, token: Token) -> Answer {
-        let work = self.get_reported(key, token);
+        let work = self.get_for_report(key, token);
         match work.stage.clone() {
             Stage::Requested(_) if work.token == token => self.enter(key, work, Stage::Gone),
-            Stage::Running(_) if work.token == token && work.is_only_claimed() => {
-                self.free(key, work)
-            }
-            Stage::Running(run) if work.token == token => self.publish_or_hold(key, work, run.job),
+            Stage::Running(run) if work.token == token => match run.mode {
+                RunMode::NotKept => self.free(key, work),
+                mode if mode.is_early() => self.undo_run(key, work, *run),
+                _ => self.publish_or_hold(key, work, run.job),
+            },
             _ => return self.answer(Status::Stale, key, &work),
         }
         Answer::about(Status::Ok, key)
     }
 
+    /// The broker has returned the answer that gave this claim.
+    pub fn on_returned(&mut self, key: Key, token: Token) {
+        let work = self.get(key);
+        if let Stage::Running(run) = work.stage.clone()
+            && work.token == token
+        {
+            self.undo_run(key, work, *run);
+        }
+    }
+
+    /// For a run that never began. A job that has had no other gets its place in its lane back.
+    fn undo_run(&mut self, key: Key, mut work: Work, run: Run) {
+        let since = work.since;
+        work.history_mut().first_start.take_if(|first| *first == since);
+        self.publish_or_hold(key, work, run.job);
+    }
+
     /// Ends a run whose consumer retries by itself.
     pub(super) fn free(&mut self, key: Key, work: Work) {
         self.abandon(key, work, "its run ended before it was done");
+    }
+
+    /// As [`get_reported`](Works::get_reported), for any report but `done`. One that comes past its
+    /// run's `run_for` shows that the worker is alive, so the attempt is spent.
+    pub(super) fn get_for_report(&mut self, key: Key, token: Token) -> Work {
+        let work = self.get_reported(key, token);
+        match &work.stage {
+            Stage::Running(run) if work.token == token && run.mode == RunMode::Overdue => {
+                let job = run.job.clone();
+                self.spend_overrun(key, work, job);
+                self.get(key)
+            }
+            _ => work,
+        }
     }
 
     /// The work that a report is about. Any report shows that a revoked run has stopped, and that
@@ -175,6 +180,7 @@ impl Works {
     pub fn revoke_run(&mut self, key: Key, work: &mut Work, reason: &str) {
         let Stage::Running(run) = &work.stage else { return };
         self.cx.notify_revoked(&run.claim.caller, key, work.token, reason);
+        let is_taken = run.mode.is_taken();
         let stopping = Stopping {
             caller: run.claim.caller.clone(),
             token: work.token,
@@ -183,7 +189,7 @@ impl Works {
         };
         let history = work.history_mut();
         // A hung worker still has its delivery, which the broker may one day hand to another.
-        (history.stopping, history.spare) = (Some(stopping), true);
+        (history.stopping, history.spare) = (Some(stopping), history.spare || !is_taken);
     }
 
     /// Ends the claim of a caller that has died, and says what it was.
@@ -212,28 +218,31 @@ impl Works {
         })
     }
 
-    /// After a first crash the broker normally redelivers the job, and the publish here is only a
-    /// fallback for a worker that had acked it. After later ones the job is held for a while.
+    /// After a first crash the broker normally redelivers a job that came from a queue, and the publish
+    /// here is only a fallback for a worker that had acked it. After later ones the job is held a while.
     fn on_crash(&mut self, key: Key, mut work: Work, run: Run) {
         if run.mode == RunMode::NotKept {
             return self.free(key, work);
         }
         // A death is not counted if the job may never have begun.
-        let is_counted = run.mode != RunMode::Early && !self.callers.is_doubted(&run.claim.caller);
+        let is_counted = !run.mode.is_early() && !self.callers.is_doubted(&run.claim.caller);
         let crashes = work.history().crashes + u32::from(is_counted);
         work.history_mut().crashes = crashes;
         work.history_mut().crashed_run = Some(work.token);
         if is_counted {
             self.log_attempt(&mut work, Some(DIED));
         }
-        if crashes <= 1 {
+        if crashes <= 1 && run.mode.is_taken() {
+            return self.publish_or_hold(key, work, run.job);
+        } else if crashes <= 1 {
             let due =
                 Some(self.cx.now + if run.skipped { Span::ZERO } else { REPUBLISH_AFTER_CRASH });
-            let is_dispatched = !run.job.route.lane.is_empty();
+            let route = &run.job.route;
+            let is_dispatched = !route.lane.is_empty() || self.cx.settings.is_fair(&route.queue);
             let publishing = Publishing { job: run.job, is_dispatched, serial: 0, due };
             return self.enter(key, work, Stage::Publishing(Box::new(publishing)));
         }
-        work.history_mut().spare = true;
+        work.history_mut().spare |= !run.mode.is_taken();
         if crashes >= MAX_CRASHES {
             let error = format!("its worker died {crashes} times while running it");
             return self.die(key, work, &run.job, &error);
@@ -248,28 +257,43 @@ impl Works {
         let oldest = self.cx.term.inherited.saturating_sub(REPEATED_MICROS);
         let mut recent = Vec::from_iter(self.callers.claims().filter(|(_, it)| *it >= oldest));
         recent.sort_unstable_by_key(|(_, token)| Reverse(*token));
+        let mut takes = BTreeMap::new();
         for (key, token) in recent.into_iter().take(REPEATED_GRANTS) {
             let work = self.get(key);
-            if let Stage::Running(run) = &work.stage
-                && let Some(call) = run.claim.call.as_ref().filter(|_| work.token == token)
-            {
-                let answer = running(&Given::stored(run.job.text.clone()), &work);
-                self.cx.send(&call.asker(&run.claim.caller), answer);
+            let Stage::Running(run) = &work.stage else { continue };
+            let Some(call) = run.claim.call.as_ref().filter(|_| work.token == token) else {
+                continue;
+            };
+            if run.mode.is_taken() {
+                let calls = takes.entry(run.claim.caller.clone()).or_insert_with(BTreeMap::new);
+                calls.insert(call.clone(), run.job.route.queue.clone());
+            } else if let Some(taken) = describe(key, &work) {
+                self.cx.send(&call.asker(&run.claim.caller), taken.into());
+            }
+        }
+        for (caller, calls) in takes {
+            for (call, queue) in calls {
+                let asker = call.asker(&caller);
+                self.cx.send_runs(&queue, &asker, self.runs_of(&asker));
             }
         }
     }
 }
 
-pub(crate) fn is_retired(ticket: Option<Token>, work: &Work) -> bool {
-    ticket.zip(work.history().retired.as_ref()).is_some_and(|(ticket, it)| ticket <= it.through)
+/// A work's run, as its caller is told it.
+pub(super) fn describe(key: Key, work: &Work) -> Option<TakenRun> {
+    let Stage::Running(run) = &work.stage else { return None };
+    Some(taken_run(key, work, &run.job, &Label::of(&run.job.text), run.mode))
 }
 
-fn running(given: &Given, work: &Work) -> Answer {
-    Answer {
-        token: Some(work.token),
-        attempt: Some(work.history().failures.saturating_add(1)),
-        crashes: Some(work.history().crashes),
-        acceptance: given.job.ticket.is_none().then(|| work.accepted()),
-        ..Answer::about(Status::Run, given.key)
+fn taken_run(key: Key, work: &Work, job: &KeptJob, label: &Label<'_>, mode: RunMode) -> TakenRun {
+    TakenRun {
+        key,
+        token: work.token,
+        attempt: work.history().failures.saturating_add(1),
+        crashes: work.history().crashes,
+        acceptance: label.ticket.is_none().then(|| work.accepted()),
+        early: mode.is_early().then_some(true),
+        job: job.text.clone(),
     }
 }

@@ -1,0 +1,139 @@
+//! How the kinds of worker in one limited lane share its slots and its rate.
+//!
+//! A line that its lane has refused is *blocked*. When the lane has room again, that room is *owed*
+//! to the blocked line that has waited longest. If its workers are busy elsewhere, the other lines
+//! leave the room free for a while, and then get the lane to themselves for at least as long.
+
+use std::collections::BTreeSet;
+
+use super::{Scheduler, Timer, policy::Policy};
+use crate::{
+    coordinator::{
+        rules::context::Context,
+        store::{Name, Route},
+    },
+    protocol::{Span, Time},
+};
+
+const KEEP_FREE_FOR: Span = Span::seconds(10);
+/// Rate that is left unused is lost, so the other lines lose at most a twentieth of it.
+const RATE_REPAID_TIMES: u64 = 20;
+
+#[derive(Debug, Default, PartialEq)]
+pub(super) struct Sharing {
+    /// By when each was last served, with its queue.
+    blocked: BTreeSet<(u64, Name)>,
+    /// The queue of the line that goes next, and since when.
+    owed: Option<(Name, Time)>,
+    /// Until then no line leaves room for another.
+    free_until: Time,
+}
+
+impl Sharing {
+    pub const NONE: Sharing = Sharing { blocked: BTreeSet::new(), owed: None, free_until: Time(0) };
+
+    /// For a line that goes, or cannot for a reason of its own.
+    pub fn remove(&mut self, served: u64, queue: &Name) -> Option<Time> {
+        self.blocked.remove(&(served, queue.clone()));
+        self.owed.take_if(|(owed, _)| owed == queue).map(|(_, since)| since)
+    }
+}
+
+impl Scheduler {
+    /// The line's lane has no slot or no rate for it.
+    pub(super) fn note_blocked(&mut self, route: &Route) {
+        if let Some((sharing, served)) = self.sharing(route) {
+            sharing.remove(served, &route.queue);
+            sharing.blocked.insert((served, route.queue.clone()));
+        }
+    }
+
+    /// The line cannot go for a reason of its own, so another may.
+    pub(super) fn note_passed(&mut self, cx: &Context, route: &Route) {
+        if let Some((sharing, served)) = self.sharing(route) {
+            sharing.remove(served, &route.queue);
+            self.offer_room(cx, &route.lane);
+        }
+    }
+
+    /// One of the line's jobs has used some of its lane's room.
+    pub(super) fn note_served(&mut self, now: Time, route: &Route, policy: &Policy) {
+        if let Some((sharing, served)) = self.sharing(route)
+            && let Some(since) = sharing.remove(served, &route.queue)
+        {
+            sharing.free_until = sharing.free_until.max(repaid(since, now, policy));
+        }
+        self.served += 1;
+        let line = self.lanes.get_mut(&route.lane).and_then(|lane| lane.line_mut(&route.queue));
+        line.into_iter().for_each(|line| line.served = self.served);
+    }
+
+    /// For a line that its lane has room for. Returns until when it must leave that to another.
+    pub(super) fn must_yield(
+        &mut self,
+        cx: &Context,
+        route: &Route,
+        policy: &Policy,
+    ) -> Option<Time> {
+        let (sharing, served) = self.sharing(route)?;
+        if sharing.owed.is_none() && sharing.blocked.first().is_some_and(|it| it.0 < served) {
+            self.offer_room(cx, &route.lane);
+        }
+        let backlog = self.lanes.get(&route.lane)?;
+        let has_spare_slot = policy.limits_concurrency()
+            && policy.rate(None).is_none()
+            && backlog.has_slot(policy, &route.queue, 1);
+        let Sharing { owed, free_until, .. } = &backlog.activity().sharing;
+        let (_, since) = owed.as_ref().filter(|(queue, _)| *queue != route.queue)?;
+        let until = *since + KEEP_FREE_FOR;
+        (!has_spare_slot && *free_until <= cx.now && cx.now < until).then_some(until)
+    }
+
+    /// The lane may have room. Wakes its blocked lines in order, up to the first that can use it.
+    pub(super) fn offer_room(&mut self, cx: &Context, lane: &Name) {
+        let Some(backlog) = self.lanes.get_mut(lane).filter(|it| it.lines.len() > 1) else {
+            return;
+        };
+        let policy = Policy::of_lane(cx, lane);
+        if policy.paused_until.is_some() || !backlog.has_slot(&policy, &Name::default(), 0) {
+            return;
+        } else if policy.is_ordered() {
+            let first = backlog.oldest_job(&cx.store.frontier, lane);
+            let queue = first.and_then(|(_, key)| cx.store.work(&key)?.queue().cloned());
+            return queue.into_iter().for_each(|queue| self.wake_line(cx, lane, queue));
+        }
+        let sharing = &mut backlog.activity_mut().sharing;
+        let has_lapsed =
+            |(_, since): &mut (Name, Time)| !(*since..*since + KEEP_FREE_FOR).contains(&cx.now);
+        if let Some((_, since)) = sharing.owed.take_if(has_lapsed) {
+            sharing.free_until = repaid(since, cx.now.min(since + KEEP_FREE_FOR), &policy);
+        }
+        let mut woken = Vec::new();
+        while let Some((_, queue)) = sharing.blocked.pop_first() {
+            sharing.owed.get_or_insert((queue.clone(), cx.now));
+            let has_demand = self.queues.get(&queue).is_some_and(|it| it.has_demand());
+            woken.push(queue);
+            if has_demand {
+                break;
+            }
+        }
+        // The woken line's workers may find other jobs first.
+        if let Some((_, since)) = sharing.owed.as_ref().filter(|_| !sharing.blocked.is_empty()) {
+            self.timers.set_by(Timer::Rate(lane.clone()), *since + KEEP_FREE_FOR);
+        }
+        woken.into_iter().for_each(|queue| self.wake_line(cx, lane, queue));
+    }
+
+    /// With when the line was last served. `None` for a lane that has no other line.
+    fn sharing(&mut self, route: &Route) -> Option<(&mut Sharing, u64)> {
+        let backlog = self.lanes.get_mut(&route.lane).filter(|it| it.lines.len() > 1)?;
+        let served = backlog.line(&route.queue)?.served;
+        Some((&mut backlog.activity_mut().sharing, served))
+    }
+}
+
+/// Until when the other lines have the lane, after they have left it free from `since` to `now`.
+fn repaid(since: Time, now: Time, policy: &Policy) -> Time {
+    let times = if policy.limits_concurrency() { 1 } else { RATE_REPAID_TIMES };
+    now + Span((now - since).0 * times)
+}

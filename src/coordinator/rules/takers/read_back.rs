@@ -1,0 +1,89 @@
+//! The messages that the leader has read from work queues for takers. Each is acked once the journal
+//! has its job, and waits here, unacked, while the store has no room for that.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use crate::{
+    coordinator::{
+        rules::{
+            given::Given,
+            io::{Effect, QueuedMessage, ReadBack},
+            works::{ReadBackVerdict, Works},
+        },
+        store::Name,
+    },
+    protocol::{Job, Json, Refusal},
+};
+
+/// By queue. A consumer's prefetch bounds each.
+#[derive(Default)]
+pub(super) struct Readers(BTreeMap<Name, Reader>);
+
+#[derive(Default)]
+struct Reader {
+    consumer: u64,
+    unacked: VecDeque<QueuedMessage>,
+}
+
+impl Readers {
+    pub fn receive(&mut self, queue: &Name, consumer: u64, messages: Vec<QueuedMessage>) {
+        let reader = self.0.entry(queue.clone()).or_default();
+        // The broker has put back what an earlier consumer had.
+        if std::mem::replace(&mut reader.consumer, consumer) != consumer {
+            reader.unacked.clear();
+        }
+        reader.unacked.extend(messages);
+    }
+
+    /// Offers a queue's messages to the works, in order, as far as there is room.
+    pub fn offer(&mut self, works: &mut Works, queue: &Name) {
+        let Some(Reader { consumer, unacked }) = self.0.get_mut(queue) else { return };
+        let (consumer, mut rejected, mut acked_through) = (*consumer, Vec::new(), None);
+        if !works.scheduler.is_read_back(queue) {
+            unacked.clear();
+        }
+        while let Some(QueuedMessage { tag, job }) = unacked.front() {
+            match read(works, queue, job.clone()).and_then(|given| works.read_back(&given)) {
+                Ok(ReadBackVerdict::Settled) => acked_through = Some(*tag),
+                Ok(ReadBackVerdict::NoRoom) => break,
+                Err(Refusal { message, .. }) => {
+                    let kept_in = works.cx.settings.namespace.rejected();
+                    let text =
+                        format!("a message in {queue} cannot run ({message}); see {kept_in}");
+                    works.cx.warn("rejected", text);
+                    rejected.push(*tag);
+                }
+            }
+            unacked.pop_front();
+        }
+        if unacked.is_empty() {
+            self.0.remove(queue);
+        }
+        if acked_through.is_some() || !rejected.is_empty() {
+            let settle = ReadBack::Settle { consumer, rejected, acked_through };
+            works.cx.emit(Effect::ReadBack(queue.clone(), settle));
+        }
+    }
+
+    /// The same for every queue, whether or not takers need the jobs.
+    pub fn offer_all(&mut self, works: &mut Works) {
+        let waiting =
+            Vec::from_iter(self.0.iter().map(|(queue, it)| (queue.clone(), it.unacked.len())));
+        for (queue, count) in waiting {
+            works.scheduler.want_from_queue(&works.cx, &queue, count as u32);
+            self.offer(works, &queue);
+        }
+    }
+}
+
+/// A job that was found in a queue belongs to that queue, whatever it says itself.
+fn read(works: &Works, queue: &Name, job: Option<Json>) -> Result<Given, Refusal> {
+    let mut given =
+        Given::parse(job.ok_or_else(|| Refusal::bad("it is not JSON, or is too large"))?)?;
+    given.check(&works.cx, true)?;
+    if !given.can_be_published() || given.route(&works.cx).queue != *queue {
+        let named = Job::amend(&given.text, &["queue"], &[("queue", Json::of(&**queue).text())]);
+        given = Given::parse(named)?;
+    }
+    Ok(given)
+}
