@@ -12,26 +12,29 @@ const { queue: replyTo } = await channel.assertQueue(`${ns}.reply.${randomUUID()
 const answers = new EventEmitter();
 await channel.consume(replyTo, (got) => answers.emit(got.properties.correlationId, got.content), { noAck: true });
 
-async function call(fields, job) {
-  // The job goes back as the text it came as: JavaScript would round its big integers.
-  const body = Buffer.from(JSON.stringify(fields).replace(/}$/, () => (job ? `,"job":${job}}` : "}")));
+async function call(fields) {
   const correlationId = randomUUID();
-  const send = () => channel.publish(ns, "rpc", body, { replyTo, correlationId });
+  const send = () => channel.publish(ns, "rpc", Buffer.from(JSON.stringify(fields)), { replyTo, correlationId });
   const timer = setInterval(send, 5000); // Sending the same call again is safe, and outlasts an election.
   send();
-  const [answer] = await once(answers, correlationId);
+  const [body] = await once(answers, correlationId);
   clearInterval(timer);
-  return JSON.parse(answer);
+  const answer = JSON.parse(body);
+  if (answer.status === "error") throw new Error(answer.message);
+  return answer;
 }
 
-await channel.prefetch(8);
-await channel.consume((await call({ op: "declare", worker: "example" })).queue, async (delivery) => {
-  let answer = await call({ op: "start" }, delivery.content);
-  if (answer.status === "run") {
-    const { url } = JSON.parse(delivery.content);
-    console.log("working on", url);
-    answer = await call({ op: "done", token: answer.token, result: url.length }, delivery.content);
+async function work() {
+  for (;;) {
+    const { runs = [] } = await call({ op: "take", worker: "example" });
+    for (const { key, token, job } of runs) {
+      console.log("working on", job.url);
+      await call({ op: "done", key, token, result: job.url.length });
+    }
   }
-  if (answer.status === "error") channel.reject(delivery, answer.code === "full");
-  else channel.ack(delivery);
-});
+}
+
+// Jobs arrive through an exchange that has the name of their kind's queue.
+const { queue: exchange } = await call({ op: "declare", worker: "example" });
+await channel.bindQueue(replyTo, exchange, replyTo);
+await Promise.all(Array.from({ length: 8 }, work));

@@ -3,14 +3,22 @@
 import { Worker as Thread } from "node:worker_threads";
 import { type Call, type CallOptions, Calls, RESEND_SECONDS } from "./calls.js";
 import { WarrenerError } from "./errors.js";
+import { Inbox } from "./inbox.js";
 import { decode } from "./json.js";
 import type { Log } from "./log.js";
-import { type Command, type Event, type Fault, noCoordinator, type Verdict } from "./messages.js";
+import {
+  type Command,
+  DURABLE_INBOX,
+  type Event,
+  type Fault,
+  noCoordinator,
+  type Verdict,
+} from "./messages.js";
 import type { Settings } from "./settings.js";
 import { THREAD_CODE } from "./thread-code.js";
 import { Condition } from "./timing.js";
 
-const TICK_SECONDS = 0.25;
+const TICK_SECONDS = 0.125;
 const FIRST_ANSWER_SECONDS = 3;
 const CLOSED: Fault = { code: "closed", message: "the client is closed; connect a new one" };
 
@@ -33,8 +41,11 @@ export class Caller {
   readonly #thread: Thread;
   readonly #changes = new Condition();
   readonly #subscribers = new Map<number, Subscriber>();
+  /** What takes the end of each `bind` that is under way. */
+  readonly #bindings = new Map<number, (fault?: Fault) => void>();
+  readonly #inbox = new Inbox();
   readonly #ticker = setInterval(() => this.#tick(), TICK_SECONDS * 1000).unref();
-  #lastConsumer = 0;
+  #lastId = 0;
   #isReady = false;
   /** Why calls cannot be published. */
   #outage: Fault | undefined;
@@ -71,10 +82,20 @@ export class Caller {
     return this.calls.add(json, options);
   }
 
+  /** Binds the reply queue to a kind's exchange, until the connection ends. */
+  async bind(exchange: string): Promise<void> {
+    if (this.#closed) throw errorOf(this.#closed);
+    const binding = ++this.#lastId;
+    this.#post({ type: "bind", binding, exchange });
+    const fault = await new Promise<Fault | undefined>((end) => this.#bindings.set(binding, end));
+    this.#bindings.delete(binding);
+    if (fault) throw errorOf(fault);
+  }
+
   /** Gives a function that cancels the subscription. Its deliveries can still be settled. */
   consume(queue: string, prefetch: number, subscriber: Subscriber): () => void {
     if (this.#closed) throw errorOf(this.#closed);
-    const consumer = ++this.#lastConsumer;
+    const consumer = ++this.#lastId;
     this.#subscribers.set(consumer, subscriber);
     this.#post({ type: "consume", consumer, queue, prefetch });
     return () => this.#subscribers.delete(consumer) && this.#post({ type: "cancel", consumer });
@@ -84,7 +105,10 @@ export class Caller {
     if (!this.#closed) {
       this.#closed = CLOSED;
       // Releases and reports that are on their way get a moment to arrive.
-      await this.#changes.until(() => !this.#isReady || this.calls.size === 0, 1);
+      await this.#changes.until(
+        () => !this.#isReady || this.calls.secondsOfSilence === undefined,
+        1,
+      );
       this.#post({ type: "close" });
     }
     await this.#changes.until(() => this.#hasExited);
@@ -94,21 +118,35 @@ export class Caller {
     this.#thread.postMessage(command);
   }
 
-  /** The calls that are made in one turn of the event loop share a message. */
+  /** The calls of two turns of the event loop share a message: a `take` comes a turn after reports. */
   #flushSoon(): void {
-    if (this.#isFlushDue || !this.#isReady) return;
+    if (this.#isFlushDue || !this.#isReady || !this.calls.isAnyDue) return;
     this.#isFlushDue = true;
-    setImmediate(() => {
-      this.#isFlushDue = false;
-      for (let next = this.calls.nextBatch(); next; next = this.calls.nextBatch()) {
-        this.#post({ type: "publish", ...next });
-      }
-    });
+    setImmediate(() => setImmediate(() => this.#flush()));
+  }
+
+  #flush(): void {
+    this.#isFlushDue = false;
+    const ping = this.#inbox.ask();
+    if (ping) this.#post({ type: "publish", inbox: DURABLE_INBOX, ...ping });
+    if (this.#inbox.holdsCalls) return;
+    for (let next = this.calls.nextMessage(); next; next = this.calls.nextMessage()) {
+      this.#post({ type: "publish", inbox: this.#inbox.key, ...next });
+    }
+  }
+
+  #resendToDurableInbox(): void {
+    this.#inbox.reset();
+    this.calls.resendAll();
   }
 
   #receive(event: Event): void {
     if (event.type === "reply") {
-      this.#readReply(event.batch, event.text);
+      this.#readReply(event.id, event.text);
+    } else if (event.type === "returned") {
+      if (event.inbox === this.#inbox.key) this.#resendToDurableInbox();
+    } else if (event.type === "bound") {
+      this.#bindings.get(event.binding)?.(event.fault);
     } else if (event.type === "delivery") {
       const { consumer, tag, text } = event;
       const settle = (verdict: Verdict) => this.#post({ type: "settle", consumer, tag, verdict });
@@ -119,7 +157,7 @@ export class Caller {
       this.#endSubscription(event.consumer, event.fault);
     } else if (event.type === "ready") {
       [this.#isReady, this.#outage] = [true, undefined];
-      this.calls.resendAll();
+      this.#resendToDurableInbox();
     } else if (event.type === "stalled") {
       [this.#isReady, this.#outage] = [false, event.fault];
       if (event.fault.code === "denied") {
@@ -128,22 +166,26 @@ export class Caller {
       }
     } else if (!this.#closed) {
       this.log(`${event.fault.message}; reconnecting as a new caller`);
-      this.calls.fail(errorOf(event.fault), (call) => call.endsWithCaller);
+      this.calls.fail(errorOf(event.fault), (call) => call.options.endsWithCaller);
       this.#endCaller(event.fault, "disconnected");
     }
     this.#changes.notify();
   }
 
-  #readReply(batch: string | undefined, text: string): void {
+  #readReply(id: string | undefined, text: string): void {
     let body: { event?: string; token: number; reason: string } | null;
     try {
       body = decode(text) as typeof body;
     } catch {
       return; // The coordinator's probes are empty.
     }
-    if (batch) {
+    if (id) {
       [this.#hasHadAnswer, this.#secondsUnanswered] = [true, 0];
-      this.calls.receive(batch, body);
+      this.calls.receive(id, body);
+      if (this.#inbox.receive(id, body)) this.#resendToDurableInbox();
+      this.#flushSoon();
+    } else if (body?.event === "recalled") {
+      this.calls.claims.recall(body.token);
     } else if (body?.event === "revoked") {
       this.calls.claims.revoke(body.token, body.reason);
     }
@@ -152,7 +194,11 @@ export class Caller {
   #tick(): void {
     const cause = () => errorOf(this.#outage ?? noCoordinator(this.#namespace));
     this.calls.advance(TICK_SECONDS, cause);
-    if (this.calls.size === 0) return;
+    const silence = this.calls.secondsOfSilence;
+    const ping = this.#inbox.advance(TICK_SECONDS, silence ?? 0);
+    if (ping && this.#isReady) this.#post({ type: "publish", inbox: DURABLE_INBOX, ...ping });
+    this.#flushSoon();
+    if (silence === undefined) return;
     this.#secondsUnanswered += TICK_SECONDS;
     if (this.#isReady && this.#secondsUnanswered % RESEND_SECONDS === 0) {
       this.#post({ type: "check_reply_queue" });
@@ -171,6 +217,7 @@ export class Caller {
   #endCaller(fault: Fault, reason: string): void {
     [this.#isReady, this.#outage] = [false, fault];
     for (const consumer of this.#subscribers.keys()) this.#endSubscription(consumer, fault);
+    for (const end of this.#bindings.values()) end(fault);
     this.calls.claims.revokeAll(reason);
   }
 

@@ -1,15 +1,22 @@
 // The calls that await an answer: what to send next, what to send again, and what to release.
+//
+// A call stays at its position in its message, and a message keeps its number when it is sent again.
+// The coordinator applies each number once, so a resend never takes effect twice.
 
+import { randomUUID } from "node:crypto";
 import { Claims } from "./claims.js";
 import { WarrenerError } from "./errors.js";
-import { encode, exceeds, extend } from "./json.js";
-import { isGrant, type WireAnswer } from "./protocol.js";
+import { encode, exceeds } from "./json.js";
+import type { Publication } from "./messages.js";
+import { grantsOf, type WireAnswer } from "./protocol.js";
 
 export const RESEND_SECONDS = 5;
 export const BATCH_CALLS = 1_000;
-// The rest of a message's 4 MiB is left for call ids and the punctuation of a batch.
+// The rest of a message's 4 MiB is left for the punctuation of a batch.
 const BATCH_BYTES = (4 << 20) - (64 << 10);
 const DEPTH = 64;
+/** Stands in for a call that has ended, so that the later calls keep their positions. */
+export const PING = '{"op":"ping"}';
 
 export interface CallOptions {
   /** Seconds that it may go unanswered. By default there is no limit. */
@@ -20,32 +27,73 @@ export interface CallOptions {
   alone?: boolean;
   /** Whether it fails when the connection is lost, in place of being sent by the next caller. */
   endsWithCaller?: boolean;
+  /** Whether the coordinator can answer a resend without remembering the first answer. */
+  isRepeatable?: boolean;
 }
 
-export interface Call extends CallOptions {
-  readonly id: string;
-  readonly text: string;
+export class Call {
   readonly answer: Promise<WireAnswer>;
-  readonly resolve: (answer: WireAnswer) => void;
-  readonly reject: (error: Error) => void;
+  resolve!: (answer: WireAnswer) => void;
+  reject!: (error: Error) => void;
   timeout: number;
-  batch?: string;
+  /** Whether the coordinator has said `waiting` since the call was last sent. */
+  isWaiting = false;
+  hasWaited = false;
+  message: Message | undefined;
+  position = 0;
+
+  constructor(
+    readonly text: string,
+    readonly options: CallOptions,
+  ) {
+    this.timeout = options.timeout ?? Infinity;
+    this.answer = new Promise((resolve, reject) => {
+      this.resolve = resolve;
+      this.reject = reject;
+    });
+  }
+}
+
+interface Message {
+  readonly number: number;
+  /** A call that has ended leaves a gap. */
+  readonly calls: (Call | undefined)[];
+  open: number;
+  /** How many of its open calls are not repeatable. */
+  unrepeatable: number;
   sinceSent: number;
 }
 
 export class Calls {
   readonly claims = new Claims();
-  readonly #pending = new Map<string, Call>();
+  /** How many calls are open. */
+  size = 0;
+  readonly #client = randomUUID();
   readonly #unsent = new Set<Call>();
-  readonly #onUnsent: () => void;
-  #lastId = 0;
+  /** The messages that have an open call, oldest first, by their correlation ids. */
+  readonly #sent = new Map<string, Message>();
+  /** Those whose first answers the coordinator must remember, oldest first. */
+  readonly #remembered = new Set<Message>();
+  readonly #toResend = new Set<Message>();
+  readonly #onDue: () => void;
+  #lastNumber = 0;
 
-  constructor(onUnsent: () => void) {
-    this.#onUnsent = onUnsent;
+  constructor(onDue: () => void) {
+    this.#onDue = onDue;
   }
 
-  get size(): number {
-    return this.#pending.size;
+  get isAnyDue(): boolean {
+    return this.#unsent.size + this.#toResend.size > 0;
+  }
+
+  /** The longest that a message has been without an answer. `undefined` if all have had one. */
+  get secondsOfSilence(): number | undefined {
+    let longest = this.isAnyDue ? 0 : undefined;
+    for (const { calls, sinceSent } of this.#sent.values()) {
+      if (calls.some((call) => call && !call.isWaiting))
+        longest = Math.max(longest ?? 0, sinceSent);
+    }
+    return longest;
   }
 
   /** Throws for a call that would get its whole batch refused. */
@@ -53,99 +101,140 @@ export class Calls {
     if (exceeds(json, BATCH_BYTES, DEPTH)) {
       throw new WarrenerError("too_large", "a call holds at most 4 MiB and 64 levels; send less");
     }
-    const id = String(++this.#lastId);
-    const text = extend(json, "call_id", `"${id}"`);
-    let resolve!: Call["resolve"];
-    let reject!: Call["reject"];
-    const answer = new Promise<WireAnswer>((...settlers) => {
-      [resolve, reject] = settlers;
-    });
-    const call = { id, text, answer, resolve, reject, sinceSent: 0, timeout: Infinity, ...options };
-    this.#pending.set(id, call);
-    this.#queue(call);
+    const call = new Call(json, options);
+    this.size++;
+    this.#unsent.add(call);
+    this.#onDue();
     return call;
   }
 
-  /** Even one call goes in an array, so that it is told `waiting`. */
-  nextBatch(): { batch: string; text: string } | undefined {
-    const batch = String(++this.#lastId);
-    const texts: string[] = [];
-    let bytes = 0;
-    for (const call of this.#unsent) {
-      bytes += Buffer.byteLength(call.text);
-      if (texts.length && (call.alone || bytes > BATCH_BYTES)) break;
-      this.#unsent.delete(call);
-      call.batch = batch;
-      call.sinceSent = 0;
-      if (call.alone) return { batch, text: call.text };
-      if (texts.push(call.text) === BATCH_CALLS) break;
-    }
-    return texts.length ? { batch, text: `[${texts.join()}]` } : undefined;
+  /** Resends come first. Even one call goes in an array, so that it is told `waiting`. */
+  nextMessage(): Publication | undefined {
+    const [message = this.#gather()] = this.#toResend;
+    if (!message) return undefined;
+    this.#toResend.delete(message);
+    message.sinceSent = 0;
+    const { number, calls } = message;
+    while (!calls.at(-1)) calls.pop();
+    const texts = calls.map((call) => {
+      if (call) call.isWaiting = false;
+      return call?.text ?? PING;
+    });
+    const [oldest = message] = this.#remembered;
+    return {
+      id: String(number),
+      sequence: `${this.#client} ${number} ${Math.min(number, oldest.number)}`,
+      text: calls[0]?.options.alone ? texts.join() : `[${texts.join()}]`,
+    };
   }
 
-  receive(batch: string, body: unknown): void {
-    for (const answer of [body].flat() as WireAnswer[]) {
-      if (typeof answer?.status !== "string") continue;
-      const call = this.#pending.get(answer.call_id as string);
-      if (call) {
-        this.#answer(call, answer);
-      } else if (answer.call_id === undefined) {
-        this.fail(refusal(answer), (call) => call.batch === batch);
-      } else if (isGrant(answer) && !this.claims.holds(answer.token)) {
-        // Its call was given up on, or a new leader has granted one that was answered long ago.
-        const release = encode({ op: "release", key: answer.key, token: answer.token });
-        this.add(release, { endsWithCaller: true }).answer.catch(() => {});
-      }
+  receive(id: string, body: unknown): void {
+    const calls = this.#sent.get(id)?.calls ?? [];
+    const answer = body as WireAnswer | WireAnswer[] | null;
+    if (Array.isArray(answer)) {
+      for (const [position, each] of answer.entries()) this.#answer(calls[position], each);
+    } else if (answer?.index === undefined && calls.length > 0) {
+      // It answers a call that went alone, or refuses the whole message.
+      for (const call of calls) this.#answer(call, answer);
+    } else {
+      this.#answer(calls[answer?.index ?? 0], answer);
     }
   }
 
   /** Time passes only here, so a busy handler cannot time out a call whose answer has come. */
   advance(seconds: number, timeoutError: () => Error): void {
-    for (const call of this.#pending.values()) {
+    for (const call of this.#open()) {
       call.timeout -= seconds;
-      call.sinceSent += seconds;
       if (call.timeout < 0) this.#remove(call).reject(timeoutError());
-      else if (call.sinceSent > RESEND_SECONDS) this.#queue(call);
+    }
+    for (const message of this.#sent.values()) {
+      message.sinceSent += seconds;
+      if (message.sinceSent > RESEND_SECONDS) this.#toResend.add(message);
     }
   }
 
   resendAll(): void {
     // Clearing first keeps them in the order in which they were made.
-    this.#unsent.clear();
-    for (const call of this.#pending.values()) this.#queue(call);
+    this.#toResend.clear();
+    for (const message of this.#sent.values()) this.#toResend.add(message);
+    this.#onDue();
   }
 
   fail(error: Error, which: (call: Call) => unknown = () => true): void {
-    for (const call of this.#pending.values()) {
+    for (const call of this.#open()) {
       if (which(call)) this.#remove(call).reject(error);
     }
   }
 
-  #answer(call: Call, answer: WireAnswer): void {
-    if (answer.status === "waiting") {
-      call.timeout += call.wait ?? 0;
-      call.wait = 0;
+  *#open(): Generator<Call> {
+    for (const { calls } of this.#sent.values()) {
+      for (const call of calls) if (call) yield call;
+    }
+    yield* this.#unsent;
+  }
+
+  /** Makes a new message of the oldest unsent calls. */
+  #gather(): Message | undefined {
+    if (this.#unsent.size === 0) return undefined;
+    const number = ++this.#lastNumber;
+    const message: Message = { number, calls: [], open: 0, unrepeatable: 0, sinceSent: 0 };
+    let bytes = 0;
+    for (const call of this.#unsent) {
+      const { alone, isRepeatable } = call.options;
+      bytes += Buffer.byteLength(call.text);
+      if (message.open > 0 && (alone || bytes > BATCH_BYTES)) break;
+      this.#unsent.delete(call);
+      call.message = message;
+      call.position = message.open++;
+      message.calls.push(call);
+      if (!isRepeatable) message.unrepeatable++;
+      if (alone || message.open === BATCH_CALLS) break;
+    }
+    this.#sent.set(String(number), message);
+    if (message.unrepeatable > 0) this.#remembered.add(message);
+    return message;
+  }
+
+  #answer(call: Call | undefined, answer: WireAnswer | null): void {
+    if (typeof answer?.status !== "string") return;
+    if (!call) {
+      this.#releaseUnwanted(answer);
+    } else if (answer.status === "waiting") {
+      if (!call.hasWaited) call.timeout += call.options.wait ?? 0;
+      call.isWaiting = call.hasWaited = true;
     } else if (answer.status === "error") {
-      this.#remove(call).reject(refusal(answer));
+      const { code = "unknown", message } = answer;
+      this.#remove(call).reject(new WarrenerError(code, String(message)));
     } else {
-      if (isGrant(answer)) this.claims.hold(answer.token);
-      const { call_id: _id, index: _index, ...fields } = answer;
-      this.#remove(call).resolve(fields);
+      for (const { token } of grantsOf(answer)) this.claims.hold(token);
+      if (answer.index !== undefined) delete answer.index;
+      this.#remove(call).resolve(answer);
     }
   }
 
-  #queue(call: Call): void {
-    this.#unsent.add(call);
-    this.#onUnsent();
+  /** Its call was given up on, or a new leader has granted one that was answered long ago. */
+  #releaseUnwanted(answer: WireAnswer): void {
+    for (const { key, token } of grantsOf(answer)) {
+      if (this.claims.holds(token)) continue;
+      const release = encode({ op: "release", key, token });
+      this.add(release, { endsWithCaller: true }).answer.catch(() => {});
+    }
   }
 
   #remove(call: Call): Call {
-    this.#pending.delete(call.id);
-    this.#unsent.delete(call);
+    const { message } = call;
+    this.size--;
+    if (!message) {
+      this.#unsent.delete(call);
+      return call;
+    }
+    message.calls[call.position] = undefined;
+    if (!call.options.isRepeatable && --message.unrepeatable === 0)
+      this.#remembered.delete(message);
+    if (--message.open === 0) {
+      this.#sent.delete(String(message.number));
+      this.#toResend.delete(message);
+    }
     return call;
   }
-}
-
-function refusal({ code, message }: WireAnswer): WarrenerError {
-  return new WarrenerError(code ?? "unknown", String(message));
 }

@@ -4,18 +4,23 @@ import { Caller } from "./caller.js";
 import { BATCH_CALLS } from "./calls.js";
 import { guardDropped, hasCode, WarrenerError } from "./errors.js";
 import { encode } from "./json.js";
+import { Outcome } from "./outcome.js";
 import {
   type Answer,
+  type Claim,
   type Duration,
   type Job,
   type Limits,
   type Status,
   seconds,
+  type WireAnswer,
 } from "./protocol.js";
 import { type ConnectOptions, readSettings } from "./settings.js";
 
 const MOST_PENDING = 100_000;
+const CHUNKS_AT_ONCE = 3;
 const DEFAULT_WAIT_SECONDS = 60;
+const REPEATABLE = ["take", "request", "result"];
 const OUTAGES = ["unreachable", "no_coordinator", "denied", "closed"];
 
 type Submitted = Answer<"accepted" | "duplicate">;
@@ -77,11 +82,17 @@ export class Client {
         throw error;
       });
     const all = [...jobs];
-    const answers: (Submitted | WarrenerError)[] = [];
+    const chunks: Promise<(Submitted | WarrenerError)[]>[] = [];
     for (let first = 0; first < all.length; first += BATCH_CALLS) {
-      const chunk = await Promise.all(all.slice(first, first + BATCH_CALLS).map(submit));
-      answers.push(...chunk.filter((each) => !(skip_over_budget && hasCode(each, "over_budget"))));
+      const chunk = Promise.all(all.slice(first, first + BATCH_CALLS).map(submit));
+      chunk.catch(() => {}); // It is awaited later, unless an earlier one fails.
+      chunks.push(chunk);
+      // A few chunks at once keep the coordinator busy, unless other calls do that already.
+      await chunks.at(this.caller.calls.size > MOST_PENDING / 10 ? -1 : -CHUNKS_AT_ONCE);
     }
+    const answers = (await Promise.all(chunks))
+      .flat()
+      .filter((each) => !(skip_over_budget && hasCode(each, "over_budget")));
     const refusal = answers.find((answer) => answer instanceof WarrenerError);
     if (!refusal) return answers as Submitted[];
     throw Object.assign(new WarrenerError(refusal.code, refusal.message), { answers });
@@ -110,6 +121,39 @@ export class Client {
   /** Accepts a dead job again, with new counters. */
   replay(job: Job): Promise<Answer<"ok">> {
     return this.#call("replay", { job });
+  }
+
+  /**
+   * Claims up to `count` (1) jobs of a kind as soon as any may start, and none after `wait`. Each
+   * stays claimed until its `report`, or until this client's connection ends. `Worker` does all this.
+   */
+  async take<Payload = unknown>(
+    worker = "default",
+    options: Wait & { count?: number } = {},
+  ): Promise<Claim<Payload>[]> {
+    const take = async () => {
+      const { runs = [] }: WireAnswer = await this.#call("take", { ...options, worker });
+      for (const { job } of runs) if (job.previous_dropped) guardDropped(job, "previous");
+      return runs as Claim<Payload>[];
+    };
+    return take().catch(async (error) => {
+      if (!hasCode(error, "not_bound")) throw error;
+      await this.caller.bind(String((await this.#call("declare", { worker })).queue));
+      return take();
+    });
+  }
+
+  /** Says how the run of a job from `take` ended: `ok`, or `stale` if the claim had gone. */
+  async report(claim: Claim, outcome: Outcome): Promise<Answer<"ok" | "stale">> {
+    if (!(outcome instanceof Outcome))
+      throw new TypeError("expected an outcome, like `Outcome.done()`");
+    const { caller } = this;
+    const report = outcome.report(claim, !caller.calls.claims.holds(claim.token));
+    if (outcome.whyDropped)
+      caller.log(`the result of ${claim.key} is dropped: ${outcome.whyDropped}`);
+    const answer = await caller.send(report, { timeout: caller.timeout }).answer;
+    caller.calls.claims.end(claim.token);
+    return answer as Answer<"ok" | "stale">;
   }
 
   /**
@@ -229,10 +273,15 @@ export class Client {
     if (this.caller.calls.size >= MOST_PENDING) {
       throw new WarrenerError("busy", "100,000 calls await an answer; await some, or submitAll");
     }
-    const wait = seconds(fields.wait) || DEFAULT_WAIT_SECONDS;
-    const options = { timeout: this.caller.timeout, wait, alone: op === "members" };
+    const wait = (fields.wait && seconds(fields.wait)) || DEFAULT_WAIT_SECONDS;
+    const options = {
+      timeout: this.caller.timeout,
+      wait,
+      alone: op === "members",
+      isRepeatable: REPEATABLE.includes(op),
+    };
     const answer = await this.caller.send(encode({ ...fields, op }), options).answer;
-    for (const holder of [answer, ...(answer.items ?? [])]) {
+    for (const holder of answer.items ?? [answer]) {
       if (holder.result_dropped) guardDropped(holder, "result");
     }
     return answer as Answer<Of>;

@@ -1,9 +1,10 @@
 export { Client, type LaneOrKind, type Wait } from "./client.js";
 export { WarrenerError } from "./errors.js";
-export type { Added } from "./job.js";
 export { Outcome } from "./outcome.js";
 export type {
+  Added,
   Answer,
+  Claim,
   Counts,
   Duration,
   ErrorCode,

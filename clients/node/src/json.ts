@@ -10,10 +10,15 @@ const STRING_OR_NUMBER = new RegExp(`${STRING.source}|-?\\d[\\d.eE+-]*`, "g");
 const FIELD_OR_BRACKET = new RegExp(`(${STRING.source})(\\s*:\\s*null\\s*,?)?|[[\\]{}]`, "g");
 const MAY_BE_UNSAFE = /(?<![\w."])(?:9\d{15}|\d{17})/;
 
-/** `check` sees each value, and may throw. */
-export function encode(value: unknown, check?: (item: unknown) => void): string {
+/** With `refusesOpaque`, it throws for an object such as a `Response`, which would become `{}`. */
+export function encode(value: unknown, refusesOpaque = false): string {
+  // A replacer is several times slower. The values that need one throw, or leave these traces.
+  try {
+    const text = JSON.stringify(value);
+    if (!text.includes("null") && !(refusesOpaque && text.includes("{}"))) return text;
+  } catch {}
   const text: string | undefined = JSON.stringify(value, (_, item) => {
-    check?.(item);
+    if (refusesOpaque) refuseOpaque(item);
     if (typeof item === "number" && !Number.isFinite(item)) {
       throw new TypeError(`${item} cannot be written as JSON`);
     }
@@ -23,8 +28,7 @@ export function encode(value: unknown, check?: (item: unknown) => void): string 
   return text.replace(MARKED, "$1");
 }
 
-/** Throws for an object such as a `Response` or a `Map`, which JSON would write as `{}`. */
-export function refuseOpaque(item: unknown): void {
+function refuseOpaque(item: unknown): void {
   if (typeof item !== "object" || item === null || Array.isArray(item)) return;
   const kind = Object.prototype.toString.call(item).slice("[object ".length, -1);
   if (kind !== "Object" && Object.keys(item).length === 0) {
@@ -50,7 +54,7 @@ export function extend(object: string, name: string, json: string): string {
 }
 
 /** Takes an object's own `null` fields, but for `kept`, out of its text, and changes nothing else. */
-export function withoutNulls(object: string, kept?: string): string {
+export function withoutNulls(object: string, kept: string): string {
   let level = 0;
   const text = object.replace(FIELD_OR_BRACKET, (token, name?: string, isNull?: string) => {
     if (name === undefined) level += "[{".includes(token) ? 1 : -1;
@@ -61,6 +65,7 @@ export function withoutNulls(object: string, kept?: string): string {
 
 export function exceeds(text: string, bytes: number, depth: number): boolean {
   if (Buffer.byteLength(text) > bytes) return true;
+  if (text.length <= 2 * depth) return false;
   if ((text.match(/[[{]/g)?.length ?? 0) <= depth) return false;
   let level = 0;
   for (const [bracket] of text.replace(STRING, "").matchAll(/[[\]{}]/g)) {

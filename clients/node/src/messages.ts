@@ -28,8 +28,19 @@ export interface Fault {
 
 export type Verdict = "ack" | "requeue" | "reject";
 
+export interface Publication {
+  /** Its correlation id. */
+  id: string;
+  /** The header by which the coordinator knows a resend. */
+  sequence?: string;
+  text: string;
+}
+
+export const DURABLE_INBOX = "rpc";
+
 export type Command =
-  | { type: "publish"; batch: string; text: string }
+  | ({ type: "publish"; inbox: string } & Publication)
+  | { type: "bind"; binding: number; exchange: string }
   | { type: "check_reply_queue" }
   | { type: "consume"; consumer: number; queue: string; prefetch: number }
   | { type: "cancel"; consumer: number }
@@ -43,7 +54,10 @@ export type Event =
   | { type: "stalled"; fault: Fault }
   /** The connection has ended, and all its claims with it. */
   | { type: "lost"; fault: Fault }
-  | { type: "reply"; batch: string | undefined; text: string }
+  | { type: "reply"; id: string | undefined; text: string }
+  /** A message was for a fast inbox that has gone. */
+  | { type: "returned"; inbox: string }
+  | { type: "bound"; binding: number; fault?: Fault }
   | { type: "delivery"; consumer: number; tag: number; text: string }
   /** The broker has taken back what this consumer had not settled. */
   | { type: "consumer_ended"; consumer: number; fault: Fault };

@@ -2,9 +2,8 @@
 
 import { inspect } from "node:util";
 import { refuseUnknown } from "./errors.js";
-import type { DeliveredJob } from "./job.js";
-import { encode, exceeds, extend, refuseOpaque, withoutNulls } from "./json.js";
-import type { Duration } from "./protocol.js";
+import { encode, exceeds } from "./json.js";
+import type { Claim, Duration } from "./protocol.js";
 
 const RESULT_BYTES = 64 << 10;
 const RESULT_DEPTH = 62;
@@ -16,15 +15,23 @@ const MOST_CAUSES = 8;
  * Outcomes can be compared with `assert.deepStrictEqual`.
  */
 export class Outcome {
-  /** Written at once, since the handler's object could change before it is reported. */
-  #resultText: string | undefined;
+  /** The report's own fields, each after a comma. The handler's result could change later. */
+  readonly #json: string;
   #whyDropped: string | undefined;
 
   private constructor(
     private readonly op: "done" | "fail" | "throttled" | "release",
-    private readonly fields: Record<string, unknown>,
+    /** @internal Outcomes are compared by these. */
+    readonly fields: Record<string, unknown>,
     private readonly freshFor?: Duration,
-  ) {}
+  ) {
+    this.#json = "";
+    for (const name in fields) {
+      const value = fields[name];
+      if (value == null) continue;
+      this.#json += `,"${name}":${name === "result" ? encodeResult(value) : encode(value)}`;
+    }
+  }
 
   /**
    * A result that is not JSON, or is over 64 KiB, is marked as dropped: the work is done all the
@@ -33,9 +40,7 @@ export class Outcome {
   static done(result?: unknown, { fresh_for, ...unknown }: { fresh_for?: Duration } = {}): Outcome {
     refuseUnknown(unknown);
     try {
-      const outcome = new Outcome("done", { result: result ?? undefined }, fresh_for);
-      if (result != null) outcome.#resultText = encodeResult(result);
-      return outcome;
+      return new Outcome("done", { result: result ?? undefined }, fresh_for);
     } catch (error) {
       const outcome = new Outcome("done", { result_dropped: true }, fresh_for);
       outcome.#whyDropped = describe(error);
@@ -70,19 +75,27 @@ export class Outcome {
   }
 
   /** @internal */
-  report(job: DeliveredJob, token: number): string {
-    let call = encode({ op: this.op, token, ...this.fields, result: undefined });
-    if (this.#resultText) call = extend(call, "result", this.#resultText);
-    if (this.freshFor === undefined) return extend(call, "job", job.text);
-    // Only what `done` reads of a job, since writing the rest again could change it.
-    const { url, worker, processor, exact, ticket } = job.fields;
-    const named = { url, worker, processor, exact, ticket, fresh_for: this.freshFor };
-    return extend(call, "job", withoutNulls(encode(named)));
+  get isThrottled(): boolean {
+    return this.op === "throttled";
+  }
+
+  /** @internal Once a claim is revoked, the coordinator may know its job no more by the key. */
+  report({ job, key, token, text }: Claim, isRevoked: boolean): string {
+    let call = `{"op":"${this.op}","token":${token}${this.#json}`;
+    if (this.op === "done" && (isRevoked || this.freshFor !== undefined)) {
+      // Only what `done` reads of a job, since writing the rest again could change it.
+      const { url, worker, processor, exact, ticket } = job;
+      const fresh_for = this.freshFor ?? job.fresh_for;
+      call += `,"job":${encode({ url, worker, processor, exact, ticket, fresh_for })}`;
+    } else {
+      call += isRevoked && text ? `,"job":${text}` : `,"key":"${key}"`;
+    }
+    return `${call}}`;
   }
 }
 
 function encodeResult(result: unknown): string {
-  const text = encode(result, refuseOpaque);
+  const text = encode(result, true);
   if (!exceeds(text, RESULT_BYTES, RESULT_DEPTH)) return text;
   throw new RangeError("a result holds at most 64 KiB and 62 levels");
 }

@@ -140,17 +140,38 @@ export interface Answer<Of extends Status = Status> {
 /** Any answer, with the statuses and fields that only this package sees. */
 export interface WireAnswer extends Omit<Answer, "status"> {
   status: Status | "waiting" | "error" | "run" | "skip" | "held";
-  call_id?: string;
   index?: number;
   code?: ErrorCode;
   message?: string;
   acceptance?: number;
+  runs?: Claim[];
 }
 
-/** The answer that gives a claim. */
-export interface Grant extends WireAnswer {
+/** What the coordinator adds to a job. */
+export interface Added {
+  ticket?: string;
+  previous?: unknown;
+  previous_dropped?: boolean;
+  flow?: Counts & { id: string };
+}
+
+/** A job that this client has the right to run, until it reports how the run ended. */
+export interface Claim<Payload = unknown> {
+  job: Job<Payload> & Added;
+  /** The work's SHA-256, in hex. */
   key: string;
+  /** Greater than every earlier run's. */
   token: number;
+  /** One more than the job's failures so far. */
+  attempt: number;
+  /** How many workers have died while they ran it. */
+  crashes: number;
+  /** For a job with no `ticket`: the same on every retry, and new when the work is done afresh. */
+  acceptance?: number;
+  /** @internal Whether it was claimed before a slot was free. */
+  early?: boolean;
+  /** @internal The job as a queue delivered it. Writing `job` again could round a number. */
+  text?: string;
 }
 
 export type ErrorCode =
@@ -158,6 +179,7 @@ export type ErrorCode =
   | "bad_request"
   | "too_large"
   | "not_holder"
+  | "not_bound"
   | "needs_reply_queue"
   | "queue_not_allowed"
   | "not_found"
@@ -172,8 +194,10 @@ export type ErrorCode =
   | "result_dropped"
   | "unknown";
 
-export function isGrant(answer: WireAnswer): answer is Grant {
-  return answer.status === "run" || answer.status === "granted";
+/** The claims that an answer gives. */
+export function grantsOf(answer: WireAnswer): { key: string; token: number }[] {
+  const isGrant = answer.status === "run" || answer.status === "granted";
+  return isGrant ? [answer as { key: string; token: number }] : (answer.runs ?? []);
 }
 
 const UNITS = { ms: 0.001, milli: 0.001, s: 1, m: 60, h: 3_600, d: 86_400, w: 604_800 };

@@ -2,9 +2,8 @@
 
 import type { Client } from "./client.js";
 import { guardDropped } from "./errors.js";
-import type { Added } from "./job.js";
 import { Outcome } from "./outcome.js";
-import type { Counts, Grant, Job } from "./protocol.js";
+import type { Claim, Counts } from "./protocol.js";
 
 /** One run of a job. */
 export interface Run<Payload = unknown> {
@@ -42,17 +41,16 @@ export interface Run<Payload = unknown> {
 export type Handler<Payload = unknown> = (run: Run<Payload>) => unknown;
 
 export interface RunContext {
-  job: Job & Added;
-  grant: Grant;
-  /** An `AbortController` makes its signal only when that is first read. */
-  revocation: { readonly signal: AbortSignal };
-  isRevoked(): boolean;
-  client(): Client;
+  readonly claim: Claim;
+  readonly signal: AbortSignal;
+  readonly isRevoked: boolean;
+  readonly client: Client;
   onFailure(error: unknown): void;
 }
 
 export async function callHandler(handler: Handler, context: RunContext): Promise<Outcome> {
-  const { job, grant } = context;
+  const { claim } = context;
+  const { job } = claim;
   let hasReadSignal = false;
   const run: Run = {
     url: job.url,
@@ -63,18 +61,18 @@ export async function callHandler(handler: Handler, context: RunContext): Promis
     flow: job.flow ?? undefined,
     traceparent: job.traceparent ?? undefined,
     tracestate: job.tracestate ?? undefined,
-    key: grant.key,
-    token: grant.token,
+    key: claim.key,
+    token: claim.token,
     // A job that its producer published has no ticket, and gets a number in its place.
-    ticket: String(job.ticket ?? grant.acceptance),
-    attempt: grant.attempt ?? 1,
-    crashes: grant.crashes ?? 0,
+    ticket: String(job.ticket ?? claim.acceptance),
+    attempt: claim.attempt ?? 1,
+    crashes: claim.crashes ?? 0,
     get signal() {
       hasReadSignal = true;
-      return context.revocation.signal;
+      return context.signal;
     },
     get client() {
-      return context.client();
+      return context.client;
     },
   };
   if (run.previous_dropped) guardDropped(run, "previous");
@@ -82,9 +80,9 @@ export async function callHandler(handler: Handler, context: RunContext): Promis
     const returned = await handler(run);
     if (returned instanceof Outcome) return returned;
     // A handler that saw the signal may have returned with its work half done.
-    return hasReadSignal && context.isRevoked() ? Outcome.released() : Outcome.done(returned);
+    return hasReadSignal && context.isRevoked ? Outcome.released() : Outcome.done(returned);
   } catch (error) {
-    if (context.isRevoked()) return Outcome.released();
+    if (context.isRevoked) return Outcome.released();
     context.onFailure(error);
     return Outcome.fail(error);
   }

@@ -1,98 +1,116 @@
 // A job that has its claim: its handler, its revocation, and its report.
 
-import type { Delivery } from "./caller.js";
+import type { Watcher } from "./claims.js";
 import type { Client } from "./client.js";
 import { hasCode } from "./errors.js";
-import type { DeliveredJob } from "./job.js";
 import { nameJob, redact } from "./log.js";
 import { Outcome } from "./outcome.js";
-import { type Grant, seconds } from "./protocol.js";
-import { callHandler, type Handler } from "./run.js";
+import { type Claim, seconds } from "./protocol.js";
+import { callHandler, type Handler, type RunContext } from "./run.js";
 import { after } from "./timing.js";
 
-// A long job is acked while it runs, to stay within the broker's ack timeout. If the worker then
-// dies, the coordinator publishes the job again, which takes a second longer than a redelivery.
-const EARLY_ACK_SECONDS = 30;
 /** How long a revoked handler is waited for. The coordinator delays the next run by 5 s. */
 const REVOKED_SECONDS = 3.75;
 /** The same after a halt, which by default begins 5 s before Kubernetes kills the process. */
 const HALTED_SECONDS = 2;
 
-export class Running {
+export class Running implements RunContext, Watcher {
   isRevoked = false;
-  readonly #client: Client;
-  readonly #job: DeliveredJob;
-  readonly #grant: Grant;
-  readonly #revocation = new AbortController();
+  readonly claimedAt = performance.now();
+  /** Made only when it is needed, since it costs more than the rest of a short run. */
+  #revocation: AbortController | undefined;
   readonly #timers: (NodeJS.Timeout | undefined)[] = [];
+  /** Set until the handler begins. */
+  #onUnwanted: ((running: Running) => void) | undefined;
   /** Set while the handler runs. */
-  #abandon: (() => void) | undefined;
+  #end: ((outcome: Outcome) => void) | undefined;
 
-  constructor(client: Client, job: DeliveredJob, grant: Grant, delivery: Delivery) {
-    this.#client = client;
-    this.#job = job;
-    this.#grant = grant;
-    this.#timers.push(after(EARLY_ACK_SECONDS, () => delivery.settle("ack"))?.unref());
-    client.caller.calls.claims.watch(grant.token, (reason) => this.revoke(reason));
+  constructor(
+    readonly client: Client,
+    readonly claim: Claim,
+    /** Called when the report has been answered. */
+    readonly onReported?: () => void,
+  ) {}
+
+  get signal(): AbortSignal {
+    return this.#controller.signal;
+  }
+
+  get #controller(): AbortController {
+    this.#revocation ??= new AbortController();
+    return this.#revocation;
+  }
+
+  /** `onUnwanted` is called if the claim is revoked or recalled before the handler begins. */
+  watch(onUnwanted: (running: Running) => void): void {
+    this.#onUnwanted = onUnwanted;
+    this.client.caller.calls.claims.watch(this.claim.token, this);
+  }
+
+  recall(): void {
+    this.#onUnwanted?.(this);
   }
 
   revoke(reason: string): void {
-    if (!this.isRevoked && this.#abandon) this.#warn(`is revoked: ${reason}`);
+    if (!this.isRevoked && this.#end) this.#warn(`is revoked: ${reason}`);
     this.isRevoked = true;
-    this.#revocation.abort(new DOMException(`the run is revoked: ${reason}`, "AbortError"));
+    this.#onUnwanted?.(this);
+    this.#controller.abort(new DOMException(`the run is revoked: ${reason}`, "AbortError"));
     // After a lost connection the handler may go on, since its `done` can still count.
-    if (this.#abandon && reason !== "disconnected") {
-      this.#timers.push(
-        after(reason === "halted" ? HALTED_SECONDS : REVOKED_SECONDS, this.#abandon),
-      );
-    }
+    if (!this.#end || reason === "disconnected") return;
+    const abandon = () => {
+      this.#warn("ignores `run.signal`, and is left running");
+      this.#finish(Outcome.released());
+    };
+    this.#timers.push(after(reason === "halted" ? HALTED_SECONDS : REVOKED_SECONDS, abandon));
   }
 
-  /** A promise cannot be stopped, so a revoked handler that goes on is no longer waited for. */
-  async run(handler: Handler): Promise<Outcome> {
-    // The coordinator's own revocation does not reach a caller that has reconnected.
-    const overdue = seconds(this.#job.fields.run_for) + REVOKED_SECONDS;
-    this.#timers.push(after(overdue, () => this.revoke("run_for")));
-    const outcome = await new Promise<Outcome>((resolve) => {
-      this.#abandon = () => {
-        this.#warn("ignores `run.signal`, and is left running");
-        resolve(Outcome.released());
-      };
-      callHandler(handler, {
-        job: this.#job.fields,
-        grant: this.#grant,
-        revocation: this.#revocation,
-        isRevoked: () => this.isRevoked,
-        client: () => this.#client,
-        onFailure: (error) => this.#warn(`failed: ${error instanceof Error ? error.stack : ""}`),
-      }).then(resolve, () => resolve(Outcome.fail("it threw something that has no text")));
-    });
-    this.#abandon = undefined;
-    return outcome;
+  /** A promise cannot be stopped, so `end` is also called for a revoked handler that goes on. */
+  run(handler: Handler, end: (outcome: Outcome) => void): void {
+    this.#onUnwanted = undefined;
+    this.#end = end;
+    const { run_for } = this.claim.job;
+    if (run_for != null) {
+      // The coordinator's own revocation does not reach a caller that has reconnected.
+      this.#timers.push(after(seconds(run_for) + REVOKED_SECONDS, () => this.revoke("run_for")));
+    }
+    callHandler(handler, this).then(
+      (outcome) => this.#finish(outcome),
+      () => this.#finish(Outcome.fail("it threw something that has no text")),
+    );
+  }
+
+  onFailure(error: unknown): void {
+    this.#warn(`failed: ${error instanceof Error ? error.stack : ""}`);
   }
 
   /** Keeps trying through reconnects and elections, until the client is closed. */
   async report(outcome: Outcome): Promise<void> {
-    for (const timer of this.#timers) clearTimeout(timer);
+    this.#onUnwanted = undefined;
+    const { caller } = this.client;
     const { whyDropped } = outcome;
     if (whyDropped) this.#warn(`is done, but its result is dropped: ${whyDropped}`);
-    const { caller } = this.#client;
-    const { token } = this.#grant;
-    const send = async (ending: Outcome) => caller.send(ending.report(this.#job, token)).answer;
     try {
-      const answer = await send(outcome).catch((error) => {
-        if (hasCode(error, "closed")) throw error;
-        // Without a report that is accepted, the job would stay running for good.
-        return send(Outcome.fail(error));
-      });
-      if (answer.status === "stale" && !this.isRevoked) this.#warn("was taken over by another run");
+      const { status } = await caller.send(outcome.report(this.claim, this.isRevoked)).answer;
+      if (status === "stale" && !this.isRevoked) this.#warn("was taken over by another run");
+    } catch (error) {
+      if (hasCode(error, "closed")) throw error;
+      // Without a report that is accepted, the job would stay running for good.
+      await caller.send(Outcome.fail(error).report(this.claim, this.isRevoked)).answer;
     } finally {
-      caller.calls.claims.end(token);
+      caller.calls.claims.end(this.claim.token);
     }
   }
 
+  #finish(outcome: Outcome): void {
+    const end = this.#end;
+    this.#end = undefined;
+    for (const timer of this.#timers) clearTimeout(timer);
+    end?.(outcome);
+  }
+
   #warn(text: string): void {
-    const { url } = this.#job.fields;
-    this.#client.caller.log(`the job ${nameJob(url, this.#grant.key)} ${redact(text, url)}`);
+    const { job, key } = this.claim;
+    this.client.caller.log(`the job ${nameJob(job.url, key)} ${redact(text, job.url)}`);
   }
 }

@@ -2,11 +2,10 @@
 
 import { createHash } from "node:crypto";
 import type { Client } from "./client.js";
-import { refuseUnknown } from "./errors.js";
-import { type Added, readJob } from "./job.js";
-import { encode } from "./json.js";
+import { refuseUnknown, WarrenerError } from "./errors.js";
+import { decode, encode } from "./json.js";
 import type { Outcome } from "./outcome.js";
-import type { Job } from "./protocol.js";
+import type { Added, Job } from "./protocol.js";
 import { callHandler, type Handler } from "./run.js";
 
 export interface MadeUpRun {
@@ -27,15 +26,30 @@ export async function runHandler<Payload>(
   job: Job<Payload> & Added,
   options: MadeUpRun = {},
 ): Promise<Outcome> {
-  const { attempt, crashes, signal = new AbortController().signal, client, ...unknown } = options;
+  const {
+    attempt = 1,
+    crashes = 0,
+    signal = new AbortController().signal,
+    client,
+    ...unknown
+  } = options;
   refuseUnknown(unknown);
+  if (typeof job?.url !== "string") throw new WarrenerError("bad_request", "a job needs a `url`");
   const key = createHash("sha256").update(encode([job.worker, job.processor, job.url]));
   return callHandler(handler as Handler, {
-    job: readJob(encode(job), "").fields,
-    grant: { status: "run", key: key.digest("hex"), token: 1, acceptance: 1, attempt, crashes },
-    revocation: { signal },
-    isRevoked: () => signal.aborted,
-    client: () => {
+    claim: {
+      job: decode(encode(job)) as Job,
+      key: key.digest("hex"),
+      token: 1,
+      acceptance: 1,
+      attempt,
+      crashes,
+    },
+    signal,
+    get isRevoked() {
+      return signal.aborted;
+    },
+    get client() {
       if (client) return client as Client;
       throw new TypeError("this run is made up; give `runHandler` a `client` to stand in");
     },

@@ -2,12 +2,13 @@
 
 import { hostname } from "node:os";
 import type { Client } from "./client.js";
+import { QueueConsumer } from "./consume.js";
 import { refuseUnknown } from "./errors.js";
-import { type Source, takeJobs } from "./intake.js";
 import { encode } from "./json.js";
 import { type Duration, seconds } from "./protocol.js";
 import type { Handler } from "./run.js";
 import { Slots } from "./slots.js";
+import { takeJobs } from "./take.js";
 
 const MOST_CONCURRENCY = 10_000;
 const LAST_REPORT_SECONDS = 1;
@@ -28,7 +29,9 @@ export interface WorkerOptions {
 /** Runs the jobs of one kind. */
 export class Worker {
   readonly #client: Client;
-  readonly #source: Source;
+  readonly #kind: string;
+  readonly #queue: string | undefined;
+  readonly #concurrency: number;
   readonly #closeFor: number;
   readonly #signals: boolean;
   #slots: Slots | undefined;
@@ -46,7 +49,9 @@ export class Worker {
     this.#closeFor = seconds(close_for);
     if (Number.isNaN(this.#closeFor)) throw new TypeError('`close_for` is seconds, or like "1m"');
     this.#client = client;
-    this.#source = { kind, queue, prefetch: concurrency };
+    this.#kind = kind;
+    this.#queue = queue;
+    this.#concurrency = concurrency;
     this.#signals = signals;
   }
 
@@ -57,7 +62,7 @@ export class Worker {
   async run<Payload = unknown>(handler: Handler<Payload>): Promise<void> {
     if (typeof handler !== "function") throw new TypeError("`run` takes a function");
     if (this.#slots) throw new TypeError("a Worker runs once; make another");
-    const slots = new Slots(this.#client, this.#source.prefetch, handler as Handler);
+    const slots = new Slots(this.#client, this.#concurrency, handler as Handler);
     this.#slots = slots;
     if (this.#isClosed) return;
 
@@ -66,22 +71,41 @@ export class Worker {
     const hello = () => this.#sayHello(slots);
     const greeter = setInterval(hello, HELLO_MS).unref();
     hello();
-    takeJobs(this.#client.caller, slots, this.#source).catch((error) => slots.close(error));
-    await slots.changes.until(() => !slots.isOpen);
-    await slots.changes.until(() => slots.busy === 0 || this.#isHalted, this.#closeFor);
+    let isClaiming = true;
+    this.#claimJobs(slots).then(() => {
+      isClaiming = false;
+      slots.changes.notify();
+    });
+    const isIdle = () => !isClaiming && slots.unreported === 0;
+    await slots.closed;
+    await slots.changes.until(() => isIdle() || this.#isHalted, this.#closeFor);
     await slots.halt();
-    if (!(await slots.changes.until(() => !slots.busy, LAST_REPORT_SECONDS))) {
-      this.#client.caller.log(`stopping with ${slots.busy} jobs unreported, which may run again`);
+    await slots.changes.until(isIdle, LAST_REPORT_SECONDS);
+    if (slots.unreported > 0) {
+      this.#client.caller.log(
+        `stopping with ${slots.unreported} jobs unreported, which may run again`,
+      );
     }
     clearInterval(greeter);
     for (const signal of SIGNALS) process.off(signal, stop);
     if (slots.error) throw slots.error;
   }
 
+  /** Ends once the slots have closed, and no claim is on its way. */
+  async #claimJobs(slots: Slots): Promise<void> {
+    const { caller } = this.#client;
+    try {
+      if (this.#queue === undefined) await takeJobs(caller, slots, this.#kind);
+      else await new QueueConsumer(caller, slots, this.#queue).run();
+    } catch (error) {
+      slots.close(error);
+    }
+  }
+
   /** So that operators see this process, even while it is idle. */
   async #sayHello({ count }: Slots): Promise<void> {
     const { caller } = this.#client;
-    const who = { worker: this.#source.kind, process: `${hostname()}:${process.pid}` };
+    const who = { worker: this.#kind, process: `${hostname()}:${process.pid}` };
     try {
       const hello = encode({ op: "hello", ...who, concurrency: count });
       await caller.send(hello, { timeout: HELLO_MS / 1000 }).answer;

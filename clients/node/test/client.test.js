@@ -2,8 +2,9 @@
 
 import assert from "node:assert/strict";
 import { test } from "node:test";
-import { Client } from "../dist/index.js";
-import { broker, eventually, namespace, numbered, relay, serving } from "./support.js";
+import { setTimeout as sleep } from "node:timers/promises";
+import { Client, Outcome } from "../dist/index.js";
+import { broker, eventually, namespace, numbered, openChannel, relay, serving } from "./support.js";
 
 test("a job runs once, and its 64-bit payload and result are kept", async (t) => {
   const { client, work } = await serving(t);
@@ -57,6 +58,72 @@ test("calls outlast a cut connection and a killed leader", async (t) => {
   serve();
   assert.equal((await submitting).length, 100);
   assert.equal((await client.stats()).states.queued, 100);
+});
+
+test("a submit whose answer was lost is accepted, and is not applied again", async (t) => {
+  const { client: other, connect } = await serving(t);
+  const way = await relay(t);
+  const client = await connect(way.url, { heartbeat: 60 });
+  await client.ping();
+  way.mute();
+  const submitting = client.submit({ url: "a" });
+  await eventually(async () => (await other.inspect({ url: "a" })).state === "queued");
+  await other.cancel({ url: "a" });
+  way.cut();
+  assert.equal((await submitting).status, "accepted");
+  assert.equal((await client.inspect({ url: "a" })).state, "absent");
+});
+
+for (const signal of ["SIGKILL", "SIGTERM"]) {
+  test(`calls go to the fast inbox, and keep their order through a ${signal}`, async (t) => {
+    const { client, coordinator, name, serve } = await serving(t);
+    const { fast_inbox } = await client.ping();
+    const channel = await openChannel(t);
+    const { queue } = await channel.assertQueue("", { exclusive: true });
+    await channel.bindQueue(queue, name, fast_inbox);
+    await eventually(async () => (await client.stats()) && channel.get(queue));
+    await channel.deleteQueue(queue);
+
+    serve();
+    const answers = [];
+    for (const [at, job] of numbered(40).entries()) {
+      if (at === 20) coordinator.kill(signal);
+      for (const op of ["submit", "cancel"]) {
+        answers.push(client[op](job));
+        await sleep(1);
+      }
+    }
+    const said = (await Promise.all(answers)).map((answer) => answer.state ?? answer.status);
+    assert.deepEqual(
+      said,
+      numbered(40).flatMap(() => ["accepted", "queued"]),
+    );
+    assert.equal((await client.stats()).states.queued, 0);
+  });
+}
+
+test("a call that waits is answered after it has been resent", async (t) => {
+  const { client, connect } = await serving(t);
+  const way = await relay(t);
+  const waiter = await connect(way.url);
+  await client.submit({ url: "a" });
+  const [, result] = [waiter.submit({ url: "b" }), waiter.result({ url: "a" })];
+  await waiter.ping();
+  await waiter.submit({ url: "c" });
+  way.cut();
+  await waiter.ping();
+  await client.done({ url: "a" }, { result: 7 });
+  assert.equal((await result).result, 7);
+});
+
+test("jobs are taken, and reported", async (t) => {
+  const { client } = await serving(t);
+  assert.deepEqual(await client.take("default", { wait: 0 }), []);
+  await client.submitAll([{ url: "a", payload: 2n ** 60n }, { url: "b" }]);
+  const [a, b] = await client.take("default", { count: 5 });
+  assert.equal((await client.report(a, Outcome.done(a.job.payload + 1n))).status, "ok");
+  assert.equal((await client.report(b, Outcome.fail("no", { permanent: true }))).state, "dead");
+  assert.equal((await client.result(a.job)).result, 2n ** 60n + 1n);
 });
 
 test("each kind of outage is named", async (t) => {

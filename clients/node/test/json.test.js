@@ -2,7 +2,6 @@
 
 import assert from "node:assert/strict";
 import { test } from "node:test";
-import { Calls } from "../dist/calls.js";
 import { Client, Outcome, runHandler } from "../dist/index.js";
 import { decode, encode, withoutNulls } from "../dist/json.js";
 import { redact } from "../dist/log.js";
@@ -20,25 +19,6 @@ test("integers past 2^53 come back as they were, and nothing else is a bigint", 
 test("only an object's own null fields are taken out", () => {
   const rest = '"a":{"queue":null},"b":"\\"queue\\":null{","kept":null';
   assert.equal(withoutNulls(`{"first":null,${rest},"last" : null }`, "kept"), `{${rest}}`);
-});
-
-test("calls share a message, unless one must go alone or the message is full", () => {
-  const calls = new Calls(() => {});
-  const sizes = () => {
-    const batch = calls.nextBatch();
-    return batch ? [JSON.parse(batch.text).length ?? "alone", ...sizes()] : [];
-  };
-  for (let count = 0; count < 1_001; count++) calls.add('{"op":"ping"}');
-  calls.add('{"op":"members"}', { alone: true });
-  for (let count = 0; count < 5; count++) calls.add(encode({ op: "x".repeat(1_000_000) }));
-  assert.deepEqual(sizes(), [1_000, 1, "alone", 4, 1]);
-});
-
-test("a grant that no call waits for is released", () => {
-  const calls = new Calls(() => {});
-  calls.receive("1", [{ status: "run", key: "k", token: 7, call_id: "long gone" }]);
-  const [{ op, key, token }] = JSON.parse(calls.nextBatch().text);
-  assert.deepEqual([op, key, token], ["release", "k", 7]);
 });
 
 test("a log shows no path, query or password", () => {

@@ -78,9 +78,10 @@ export async function openChannel(t) {
 
 /** A way to the broker whose connections can be cut. */
 export async function relay(t) {
-  const sockets = new Set();
+  const [sockets, fars] = [new Set(), new Set()];
   const server = createServer((near) => {
     const far = connect(broker.port, "127.0.0.1");
+    fars.add(far);
     for (const socket of [near, far]) sockets.add(socket.on("error", () => {}));
     near.pipe(far).pipe(near);
   }).listen(0, "127.0.0.1");
@@ -88,10 +89,14 @@ export async function relay(t) {
   const cut = () => {
     for (const socket of sockets) socket.destroy();
   };
+  /** The broker's side of each open connection is no longer passed on. */
+  const mute = () => {
+    for (const far of fars) far.unpipe();
+  };
   const shut = () => {
     server.close().unref();
     cut();
   };
   t.after(() => server.close().unref());
-  return { url: `amqp://127.0.0.1:${server.address().port}`, cut, shut };
+  return { url: `amqp://127.0.0.1:${server.address().port}`, cut, mute, shut };
 }

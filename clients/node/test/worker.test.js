@@ -4,8 +4,8 @@ import assert from "node:assert/strict";
 import { once } from "node:events";
 import { test } from "node:test";
 import { setImmediate as nextTurn } from "node:timers/promises";
-import { Outcome } from "../dist/index.js";
-import { eventually, openChannel, relay, serving } from "./support.js";
+import { Outcome, Worker } from "../dist/index.js";
+import { eventually, numbered, openChannel, relay, serving } from "./support.js";
 
 test("a result that is not JSON is dropped with a warning, and its job runs once", async (t) => {
   const circular = {};
@@ -77,6 +77,97 @@ for (const queue of [undefined, "own"]) {
     ]);
   });
 }
+
+/** A promise, and the function that fulfils it. */
+function latch() {
+  let open;
+  const opened = new Promise((resolve) => {
+    open = resolve;
+  });
+  return { open, opened };
+}
+
+const hasState = (client, state, count) => async () =>
+  (await client.stats()).states[state] === count;
+
+for (const queue of [undefined, "own"]) {
+  test(`a worker fills its slots and no more, from ${queue ?? "the leader"}`, async (t) => {
+    const { client, name, work } = await serving(t, "--allow-queue", "own-*");
+    const channel = await openChannel(t);
+    const own = queue && (await channel.assertQueue(`own-${name}`, { durable: true })).queue;
+    const [{ open, opened }, began] = [latch(), []];
+    let [running, most] = [0, 0];
+    const handler = async (run) => {
+      began.push(run.url);
+      most = Math.max(most, ++running);
+      await opened;
+      running--;
+    };
+    const { worker, ended } = work(client, handler, { queue: own, concurrency: 5 });
+    await client.submitAll(numbered(300).map((job) => ({ ...job, queue: own })));
+    await eventually(() => began.length === 5);
+    assert.ok(await hasState(client, "running", 5)());
+    open();
+    await eventually(hasState(client, "done", 300));
+    assert.deepEqual([most, began.length, new Set(began).size], [5, 300, 300]);
+    worker.close();
+    await ended;
+  });
+}
+
+test("more slots than one take can fill are all filled", async (t) => {
+  const { client, work } = await serving(t);
+  const { open, opened } = latch();
+  work(client, () => opened, { concurrency: 2_500 });
+  await client.submitAll(numbered(3_000));
+  await eventually(hasState(client, "running", 2_500));
+  open();
+  await eventually(hasState(client, "done", 3_000));
+});
+
+test("jobs that were claimed early go back when a long job holds them up", async (t) => {
+  const { client, work } = await serving(t);
+  await client.submitAll(numbered(3_000));
+  const [{ open, opened }, began] = [latch(), []];
+  let isHeldUp = false;
+  work(client, (run) => {
+    began.push([run.url, run.attempt, run.crashes].join());
+    // The worker has one slot, so it has claimed the next job early.
+    isHeldUp ||= client.caller.calls.claims.holds(run.token + 1);
+    return isHeldUp ? opened : undefined;
+  });
+  await eventually(() => isHeldUp);
+  await eventually(hasState(client, "running", 1));
+  open();
+  await eventually(hasState(client, "done", 3_000));
+  assert.deepEqual(
+    began.sort(),
+    numbered(3_000)
+      .map(({ url }) => `${url},1,0`)
+      .sort(),
+  );
+});
+
+test("a closed worker takes no more, and another of its client and kind goes on", async (t) => {
+  const { client, work } = await serving(t);
+  const closed = work(client, () => "closed");
+  await client.submit({ url: "first" });
+  await client.result({ url: "first" });
+  work(client, () => "open");
+  closed.worker.close();
+  await closed.ended;
+  await client.submit({ url: "second" });
+  assert.equal((await client.result({ url: "second" })).result, "open");
+});
+
+test("a worker of a kind that cannot exist fails with the reason", async (t) => {
+  const { client } = await serving(t);
+  const worker = new Worker(client, "no spaces", { signals: false });
+  await assert.rejects(
+    worker.run(() => {}),
+    { code: "bad_request" },
+  );
+});
 
 const HANDLERS = {
   "ends on its signal": (run) => once(run.signal, "abort"),

@@ -7,6 +7,7 @@ import { explain } from "./amqp.js";
 import { Session } from "./session.js";
 
 const LONGEST_PAUSE_MS = 2_000;
+const NO_CONNECTION: Fault = { code: "unreachable", message: "there is no connection" };
 
 const port = parentPort as MessagePort;
 const settings: ThreadSettings = workerData;
@@ -20,8 +21,9 @@ port.on("message", async (command: Command) => {
   } else if (session) {
     session.obey(command);
   } else if (command.type === "consume") {
-    const fault: Fault = { code: "unreachable", message: "there is no connection" };
-    emit({ type: "consumer_ended", consumer: command.consumer, fault });
+    emit({ type: "consumer_ended", consumer: command.consumer, fault: NO_CONNECTION });
+  } else if (command.type === "bind") {
+    emit({ type: "bound", binding: command.binding, fault: NO_CONNECTION });
   }
 });
 

@@ -6,6 +6,7 @@ import { type Channel, type ChannelModel, connect } from "amqplib";
 import {
   type BrokerNode,
   type Command,
+  DURABLE_INBOX,
   type Emit,
   type Fault,
   noCoordinator,
@@ -84,13 +85,20 @@ export class Session {
 
   obey(command: Command): void {
     if (command.type === "publish") {
+      const { inbox, id, sequence, text } = command;
       const properties = {
         contentType: "application/json",
         replyTo: this.#replyQueue,
-        correlationId: command.batch,
+        correlationId: id,
+        headers: sequence && { "warrener-sequence": sequence },
+        mandatory: inbox !== DURABLE_INBOX,
       };
-      const body = Buffer.from(command.text);
-      ifOpen(() => this.#publisher?.publish(this.#namespace, "rpc", body, properties));
+      ifOpen(() => this.#publisher?.publish(this.#namespace, inbox, Buffer.from(text), properties));
+    } else if (command.type === "bind") {
+      const { binding, exchange } = command;
+      const bind = (channel: Channel) =>
+        channel.bindQueue(this.#replyQueue, exchange, this.#replyQueue);
+      this.#attempt(bind).then((fault) => this.#emit({ type: "bound", binding, fault }));
     } else if (command.type === "consume") {
       const consumer = new Consumer(command.consumer, this.#emit);
       this.#consumers.set(command.consumer, consumer);
@@ -103,7 +111,7 @@ export class Session {
     } else if (command.type === "settle") {
       this.#consumers.get(command.consumer)?.settle(command.tag, command.verdict);
     } else if (command.type === "check_reply_queue") {
-      ifOpen(() => this.#checkReplyQueue());
+      this.#checkReplyQueue();
     }
   }
 
@@ -126,7 +134,7 @@ export class Session {
       this.#replyQueue,
       (reply) => {
         if (!reply) return this.#end("the reply queue is gone");
-        this.#emit({ type: "reply", batch: reply.properties.correlationId, text: textOf(reply) });
+        this.#emit({ type: "reply", id: reply.properties.correlationId, text: textOf(reply) });
       },
       { noAck: true },
     );
@@ -138,6 +146,9 @@ export class Session {
     while (!this.#isOver) {
       const { channel, closed } = await openChannel(this.#connection);
       this.#publisher = channel;
+      channel.on("return", ({ fields }) =>
+        this.#emit({ type: "returned", inbox: fields.routingKey }),
+      );
       this.#setBlocked(this.#isBlocked);
       const fault = await closed;
       this.#publisher = undefined;
@@ -157,14 +168,20 @@ export class Session {
   async #checkReplyQueue(): Promise<void> {
     if (this.#isChecking) return;
     this.#isChecking = true;
+    const fault = await this.#attempt((channel) => channel.checkQueue(this.#replyQueue));
+    if (fault?.code === "not_found") this.#end("the reply queue is gone");
+    this.#isChecking = false;
+  }
+
+  /** On a channel of its own, since the broker refuses a request by closing its channel. */
+  async #attempt(request: (channel: Channel) => Promise<unknown>): Promise<Fault | undefined> {
     try {
       const { channel } = await openChannel(this.#connection);
-      await channel.checkQueue(this.#replyQueue);
+      await request(channel);
       await channel.close();
+      return undefined;
     } catch (error) {
-      if (explain(error).code === "not_found") this.#end("the reply queue is gone");
-    } finally {
-      this.#isChecking = false;
+      return explain(error);
     }
   }
 }
