@@ -6,7 +6,6 @@ import { once } from "node:events";
 import { connect, createServer } from "node:net";
 import { dirname, join } from "node:path";
 import { createInterface } from "node:readline";
-import { after } from "node:test";
 import { setTimeout as sleep } from "node:timers/promises";
 import amqp from "amqplib";
 import { Client, Worker } from "../dist/index.js";
@@ -21,12 +20,11 @@ async function startBroker() {
   const [line] = await once(createInterface(launcher.stdout), "line");
   const { ok, error } = JSON.parse(line);
   if (error) throw new Error(error);
-  return { ...ok, stop: () => launcher.stdin.end() };
+  for (const handle of [launcher, launcher.stdin, launcher.stdout]) handle.unref();
+  return ok;
 }
 
-const starting = startBroker();
-after(async () => (await starting).stop());
-export const broker = await starting;
+export const broker = await startBroker();
 
 export async function eventually(check) {
   const deadline = Date.now() + 60_000;
