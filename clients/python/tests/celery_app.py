@@ -37,7 +37,8 @@ def create(url, folder, queues):
     app = Celery("fleet", broker=url, backend=backend, set_as_current=False)
     app.conf.update(
         task_default_queue=f"{folder.name}.all",
-        result_chord_retry_interval=0.1,
+        # With quorum queues, Celery refuses a countdown of less than a second.
+        result_chord_retry_interval=1 if queues == "quorum" else 0.1,
         broker_transport_options={"confirm_publish": True},
         # RabbitMQ 4.3 refuses Celery's default kind of queue for these.
         control_queue_exclusive=True,

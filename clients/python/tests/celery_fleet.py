@@ -53,6 +53,15 @@ class Fleet:
         flags += " --without-gossip --without-mingle --without-heartbeat"
         return self.celery(name, "worker", *flags.split())
 
+    def add_consumer(self, name, worker):
+        queue = self.app.amqp.queues[self.queue(name)]
+        self.app.control.add_consumer(
+            queue.name,
+            exchange_type=queue.exchange.type,
+            options={"queue_arguments": queue.queue_arguments},
+            destination=[f"{worker}@test"],
+        )
+
     def celery(self, log, *arguments):
         app = f"FLEET_FOLDER={self.folder}", f"FLEET_QUEUES={self.queues}"
         command = "env", *app, sys.executable, "-m", "celery", "-A", "celery_app", *arguments

@@ -75,13 +75,13 @@ def test_a_success_stays_fresh_and_a_failure_does_not(fleet, name):
 
 def test_a_task_has_its_work_through_a_countdown_and_a_retry(fleet, name):
     sent = time.time()
-    first = fleet.send("plain", name, options={"countdown": 0.5}, first=["retry", 0.5], until=name)
+    first = fleet.send("plain", name, options={"countdown": 1}, first=["retry", 1], until=name)
     assert fleet.plain.delay(name).id == first.id
     fleet.let_go(name)
     assert value(first) == [name, 0]
     began, retried = fleet.runs(name)
     assert (began["retries"], retried["retries"]) == (0, 1)
-    assert began["at"] >= sent + 0.5 and retried["at"] >= began["at"] + 0.5
+    assert began["at"] >= sent + 1 and retried["at"] >= began["at"] + 1
 
 
 def test_no_twin_gets_in_while_a_task_hands_over_to_its_retry(fleet, name):
@@ -113,7 +113,7 @@ def test_a_killed_worker_leaves_no_lock_and_a_late_ack_runs_it_again(fleet, name
     fleet.send("plain", f"{name}-early", name, until=name, lane=lane)
     late = fleet.send("late", f"{name}-late", name, until=name, lane=lane)
     until(lambda: len(fleet.runs(name)) == 2)
-    fleet.app.control.add_consumer(fleet.queue(name), destination=["solo@test"])
+    fleet.add_consumer(name, "solo")
     doomed.end()
     fleet.let_go(name)
     assert value(late) == [f"{name}-late", 0]

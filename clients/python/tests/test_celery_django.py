@@ -11,6 +11,18 @@ from support import PATIENCE_SECONDS, eventually, exit_status
 
 PROJECT = f"PYTHONPATH={Path(__file__).parent}", "DJANGO_SETTINGS_MODULE=django_project"
 WORKER = "celery -A django_project worker --without-mingle --without-gossip --pool"
+FORK = """
+from gevent import monkey; monkey.patch_all()
+import os, warrener
+client = warrener.Client.connect().wait()
+client.ping().wait()
+if child := os.fork():
+    os.waitpid(child, 0)
+for _ in range(20):
+    client.ping().wait()
+print("parent" if child else "child", flush=True)
+os._exit(0)
+"""
 
 
 def start(warren, command, **options):
@@ -63,3 +75,9 @@ async def test_eventlet_is_refused_and_plain_tasks_go_on(vacant):
     await eventually(lambda: runs.exists() and runs.read_text() == "plain\n")
     refusal = "RuntimeError: Warrener's client cannot run in a process that eventlet has patched"
     await eventually(lambda: refusal in log.read_text())
+
+
+async def test_a_forked_child_does_not_run_its_parents_greenlet(warren):
+    log = warren.folder / "log"
+    child = warren.spawn(sys.executable, "-c", FORK, output=log, stderr=subprocess.STDOUT)
+    assert (await exit_status(child), log.read_text()) == (0, "child\nparent\n")

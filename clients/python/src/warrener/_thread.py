@@ -48,6 +48,22 @@ def _log_failure(future: concurrent.futures.Future[Any]) -> None:
         log.error("a call that nobody waited for has failed: %s", error)
 
 
+def _selector() -> selectors.BaseSelector:
+    """Not epoll, whose state a forked child would share, and could change as it exits."""
+    pid = os.getpid()
+
+    # Not at import, which must work even where eventlet has removed the base class.
+    class Selector(selectors.PollSelector):
+        def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+            ready = super().select(timeout)
+            if pid != os.getpid():
+                # Under gevent the thread is a greenlet, which a fork copies. The copy must rest.
+                threading.Event().wait()
+            return ready
+
+    return Selector()
+
+
 class LoopThread:
     """An event loop on a daemon thread."""
 
@@ -57,8 +73,7 @@ class LoopThread:
                 "Warrener's client cannot run in a process that eventlet has patched; "
                 "use gevent, threads or processes"
             )
-        # Not epoll, whose state a forked child would share, and could change as it exits.
-        self.loop = asyncio.SelectorEventLoop(selectors.PollSelector())
+        self.loop = asyncio.SelectorEventLoop(_selector())
         self._pid = os.getpid()
         self._stopped = False
         # Reentrant, because the garbage collector may release a claim at any moment.
