@@ -16,7 +16,7 @@ def add(calls, op="ping", **options):
 
 
 def sent(calls):
-    return json.loads(calls.next_batch()[1])
+    return json.loads(calls.next_message()[1])
 
 
 def nested(depth):
@@ -38,26 +38,56 @@ async def test_calls_share_a_message_unless_they_must_go_alone(calls):
 async def test_a_batch_stays_under_the_message_limit(calls):
     for _ in range(20):
         calls.add(Call(_wire.call("submit", job="x" * 250_000)))
-    sizes = [len(calls.next_batch()[1]) for _ in range(2)]
+    sizes = [len(calls.next_message()[1]) for _ in range(2)]
     assert max(sizes) <= 4 << 20
-    assert not calls.unsent
+    assert not calls.has_message()
 
 
-async def test_only_unanswered_calls_are_sent_again_and_under_their_old_ids(calls):
-    answered, waiting = add(calls), add(calls)
-    first = sent(calls)
-    answers = [
-        {"status": "ok", "call_id": answered.id},
-        {"status": "waiting", "call_id": waiting.id},
-    ]
-    calls.receive("any", answers)
+def sequence(calls):
+    """The next message's number and floor, and the ops of its calls."""
+    correlation_id, body, header = calls.next_message()
+    _, number, floor = header.split(" ")
+    assert number == correlation_id
+    return int(number), int(floor), [call["op"] for call in json.loads(body)]
+
+
+async def answer(calls, number, *statuses):
+    calls.receive(str(number), [{"status": status} for status in statuses])
     await asyncio.sleep(0)
+
+
+async def test_a_resent_message_keeps_its_number_and_its_open_calls_their_places(calls):
+    add(calls, "cancel"), add(calls, "submit"), add(calls, "done")
+    assert sequence(calls) == (0, 0, ["cancel", "submit", "done"])
+    await answer(calls, 0, "ok", "waiting", "ok")
+    add(calls, "forget")
     calls.resend()
-    assert sent(calls) == first[1:]
+    assert [sequence(calls), sequence(calls)] == [(0, 0, ["ping", "submit"]), (1, 0, ["forget"])]
+
+
+async def test_the_floor_stays_at_the_oldest_message_whose_answer_may_be_needed(calls):
+    given_up = add(calls, "done")
+    sequence(calls), add(calls, "take"), sequence(calls), add(calls, "submit"), sequence(calls)
+
+    def floor():
+        add(calls)
+        return sequence(calls)[1]
+
+    assert floor() == 0
+    given_up.fail(Error("too late"))
+    await answer(calls, 2, "waiting")
+    assert floor() == 1
+    await answer(calls, 1, "waiting")
+    assert floor() == 2
+    calls.receive("2", {"status": "accepted", "index": 0})
+    await asyncio.sleep(0)
+    assert floor() == 3
 
 
 async def grant(calls, call, token, status="run"):
-    calls.receive("any", {"status": status, "key": "k", "token": token, "call_id": call.id})
+    fields = {"key": "k", "token": token}
+    fields = {"runs": [fields]} if status == "ok" else fields
+    calls.receive(str(call.message.number), {"status": status, "index": call.index} | fields)
     await asyncio.sleep(0)
 
 
@@ -65,20 +95,20 @@ def released(calls):
     return [(call["key"], call["token"]) for call in sent(calls) if call["op"] == "release"]
 
 
-async def test_a_repeated_grant_is_kept_but_a_second_one_is_released(calls):
+@pytest.mark.parametrize("status", ["run", "ok"])
+async def test_a_repeated_grant_is_kept_but_a_second_one_is_released(calls, status):
     call = add(calls, "start")
     sent(calls), calls.resend(), sent(calls)
     for token in (7, 7, 8):
-        await grant(calls, call, token)
+        await grant(calls, call, token, status)
     assert released(calls) == [("k", 8)]
 
 
-@pytest.mark.parametrize("status", ["run", "granted"])
+@pytest.mark.parametrize("status", ["run", "granted", "ok"])
 async def test_a_grant_to_a_call_that_was_answered_long_ago_is_released(calls, status):
     call = add(calls, "start")
     sent(calls)
-    calls.receive("any", {"status": "held", "key": "k", "call_id": call.id})
-    await asyncio.sleep(0)
+    await answer(calls, 0, "held")
     assert not calls.pending
     await grant(calls, call, 7, status)
     assert released(calls) == [("k", 7)]
@@ -86,6 +116,7 @@ async def test_a_grant_to_a_call_that_was_answered_long_ago_is_released(calls, s
 
 async def test_an_abandoned_call_releases_its_claim_unless_that_has_ended(calls):
     reported, unreported = add(calls, "start"), add(calls, "start")
+    sent(calls)
     await grant(calls, reported, 7)
     await grant(calls, unreported, 8)
     calls.forget_claim(7)
@@ -95,9 +126,9 @@ async def test_an_abandoned_call_releases_its_claim_unless_that_has_ended(calls)
 
 async def test_an_error_about_a_message_fails_only_its_calls(calls):
     refused = add(calls)
-    batch, _ = calls.next_batch()
+    batch, *_ = calls.next_message()
     other = add(calls)
-    calls.next_batch()
+    calls.next_message()
     calls.receive(batch, {"status": "error", "code": "too_large", "message": "no"})
     assert refused.answer.exception().code == "too_large"
     assert not other.answer.done()
@@ -109,7 +140,7 @@ async def test_a_start_is_not_sent_again_by_a_new_caller(calls):
     calls.change_caller(Error("lost"))
     await asyncio.sleep(0)
     assert str(start.answer.exception()) == "lost"
-    assert [call["op"] for call in sent(calls)] == ["done"]
+    assert [call["op"] for call in sent(calls)] == ["ping", "done"]
 
 
 def test_depth_counts_brackets_outside_strings():

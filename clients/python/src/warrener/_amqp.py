@@ -255,11 +255,20 @@ class Channel:
             await self._inner.basic_cancel(tag)
 
     async def publish(
-        self, exchange: str, key: str, body: bytes, reply_to: str, correlation_id: str
+        self,
+        exchange: str,
+        key: str,
+        body: bytes,
+        reply_to: str,
+        correlation_id: str,
+        sequence: str | None,
     ) -> None:
         """Waits as long as the broker blocks publishers, so that nothing piles up meanwhile."""
         properties = aiormq.spec.Basic.Properties(
-            content_type="application/json", reply_to=reply_to, correlation_id=correlation_id
+            content_type="application/json",
+            reply_to=reply_to,
+            correlation_id=correlation_id,
+            headers={"warrener-sequence": sequence} if sequence else None,
         )
         async with _broker_call(None):
             await self._inner.basic_publish(

@@ -81,7 +81,7 @@ class Caller:
         self._condition.notify()
         # Releases and reports that are on their way get a moment to arrive.
         if self._session and self.calls.pending:
-            await asyncio.wait([call.answer for call in self.calls.pending.values()], timeout=1)
+            await asyncio.wait(list(self.calls.pending), timeout=1)
         for task in self._tasks:
             task.cancel()
         await asyncio.wait(self._tasks)
@@ -204,26 +204,26 @@ class Caller:
                 return channel.cause
             if not self._has_message():
                 continue
-            key, batch, body = self._next_message()
+            key, id, body, sequence = self._next_message()
             try:
-                await channel.publish(self.namespace, key, body, session.reply_queue, batch)
+                await channel.publish(self.namespace, key, body, session.reply_queue, id, sequence)
             except Error as error:
                 await channel.close()
                 return channel.cause or error
 
     def _has_message(self) -> bool:
         routing, now = self._routing, time.monotonic()
-        if self.calls.unsent and not routing.holds_calls(now):
+        if self.calls.has_message() and not routing.holds_calls(now):
             return True
         return routing.key != INBOX and routing.needs_ping(now)
 
-    def _next_message(self) -> tuple[str, str, bytes]:
-        """Its routing key, correlation id and body."""
+    def _next_message(self) -> tuple[str, str, bytes, str | None]:
+        """Its routing key, correlation id, body and place in the client's sequence."""
         if self._routing.needs_ping(now := time.monotonic()):
             self._routing.note_ping(batch := next(self._pings), now)
-            return INBOX, batch, _wire.call("ping")
+            return INBOX, batch, _wire.call("ping"), None
         self._routing.note_sent()
-        return self._routing.key, *self.calls.next_batch()
+        return self._routing.key, *self.calls.next_message()
 
     def _on_return(self, routing_key: str) -> None:
         if self._routing.on_gone(routing_key):
