@@ -1,4 +1,7 @@
-"""No-op jobs, from `submit` to `done`. Takes their number, and prints jobs a second."""
+"""No-op jobs, from `submit` to `done`. Prints jobs a second.
+
+Its arguments are the number of jobs, and of slots if that is not 100.
+"""
 
 import asyncio
 import sys
@@ -11,9 +14,9 @@ async def nothing(_run: Run) -> None:
     pass
 
 
-async def main(count: int) -> None:
+async def main(count: int, slots: int = 100) -> None:
     async with await Client.connect() as client:
-        began, worker = time.monotonic(), Worker(client, concurrency=100)
+        began, worker = time.monotonic(), Worker(client, concurrency=slots)
         working = asyncio.create_task(worker.run(nothing))
         await client.submit_all(Job(f"https://example.org/page/{n}") for n in range(count))
         while (await client.stats())["done"] < count:
@@ -23,4 +26,4 @@ async def main(count: int) -> None:
         await working
 
 
-asyncio.run(main(int(sys.argv[1])))
+asyncio.run(main(*map(int, sys.argv[1:])))

@@ -11,8 +11,7 @@ import pika
 namespace = os.environ.get("WARRENER_NAMESPACE", "warrener")
 broker = pika.URLParameters(os.environ.get("WARRENER_AMQP_URL", "amqp://localhost"))
 broker.heartbeat = 5  # If this process freezes, its job soon passes to another.
-answers, jobs = queue.SimpleQueue(), queue.SimpleQueue()
-channel = pika.Connection(broker, on_close_callback=lambda *_: jobs.put(None)).channel()
+channel, answers = pika.Connection(broker).channel(), queue.SimpleQueue()
 inbox = channel.queue_declare(f"{namespace}.reply.{uuid.uuid4()}", exclusive=True).method.queue
 channel.basic_consume(inbox, lambda _c, _m, *message: answers.put(message), auto_ack=True)
 
@@ -27,16 +26,13 @@ def call(**fields):
                     return json.loads(body)
 
 
-channel.basic_qos(prefetch_count=1)
-channel.basic_consume(call(op="declare", worker="example")["queue"], lambda *got: jobs.put(got))
-for _, delivery, _, body in iter(jobs.get, None):
-    job = json.loads(body)
-    answer = call(op="start", job=job)
-    if answer["status"] == "run":
-        print("working on", job["url"], flush=True)
-        answer = call(op="done", job=job, token=answer["token"], result=len(job["url"]))
+kind = call(op="declare", worker="example")["queue"]
+channel.queue_bind(inbox, kind, routing_key=inbox)
+while True:
+    answer = call(op="take", worker="example")
     if answer["status"] == "error":
-        channel.basic_reject(delivery.delivery_tag, requeue=answer["code"] == "full")
-    else:
-        channel.basic_ack(delivery.delivery_tag)
-raise SystemExit("the connection has ended")
+        raise SystemExit(answer["message"])
+    for run in answer.get("runs", []):  # There are none after a minute with no job.
+        url = run["job"]["url"]
+        print("working on", url, flush=True)
+        call(op="done", key=run["key"], token=run["token"], result=len(url))

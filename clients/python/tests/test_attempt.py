@@ -1,6 +1,7 @@
-"""Jobs on a queue of the user's own."""
+"""Jobs that a loop of the user's own takes, or gets from a queue."""
 
 import asyncio
+import gc
 
 import pytest
 
@@ -90,3 +91,27 @@ async def test_a_worker_takes_jobs_from_it_if_it_exists(vacant, client, queue):
     assert (await client.result(Job("a"))).result is True
     with pytest.raises(Error, match="declare it"):
         await Worker(client, queue="mail.missing").run(print)
+
+
+async def test_taken_jobs_are_reported_by_their_blocks_or_given_back(client):
+    assert await client.take(wait=0) == []
+    jobs = [Job(url, attempts=1) for url in ("done", "failed", "cancelled", "dropped", "left")]
+    await client.submit_all(jobs)
+    done, failed, cancelled, dropped = await client.take(count=4)
+    async with done:
+        done.outcome = Outcome.done(done.run.url)
+    with pytest.raises(Error, match="take another"):
+        async with done:
+            pass
+    with pytest.raises(ZeroDivisionError), failed:
+        _ = 1 / 0
+    await client.cancel(jobs[2])
+    await eventually(cancelled.run.revoked.is_set)
+    async with cancelled:
+        assert cancelled.run is None
+    del dropped
+    gc.collect()
+    assert (await client.result(jobs[0])).result == "done"
+    assert (await client.result(jobs[1])).status == "dead"
+    await reaches(client, jobs[3], state="queued")
+    assert {attempt.run.url for attempt in await client.take(count=9)} == {"dropped", "left"}

@@ -181,19 +181,68 @@ async def test_a_grant_to_a_cancelled_request_is_released(client):
 
 
 async def test_a_grant_to_a_call_that_has_ended_is_released(warren, client):
-    await client._call("declare", dict, worker="default")
+    await client.take(wait=0)
     await client.submit(Job("a"))
-    # What a new leader does with a `start` that the broker delivers again.
-    start = {"op": "start", "job": {"url": "a", "queue": f"{warren.namespace}.work.default"}}
+    # What a new leader does with a `take` that was answered long ago.
     reply_to = client._caller._session.reply_queue
     with warren.channel() as channel:
+        spy = channel.queue_declare("", exclusive=True).method.queue
+        channel.queue_bind(spy, f"{warren.namespace}.work.default", reply_to)
         properties = pika.BasicProperties(reply_to=reply_to, correlation_id="old")
         channel.basic_publish(
-            warren.namespace, "rpc", json.dumps([start | {"call_id": "old"}]), properties
+            warren.namespace, "rpc", json.dumps([{"op": "take", "worker": "default"}]), properties
         )
-    # The release publishes the job a second time.
-    await eventually(lambda: warren.ready("work.default") == 2)
-    assert (await client.inspect(Job("a"))).state == "queued"
+        await overhear(channel, spy, b"token")
+    await reaches(client, Job("a"), state="queued")
+
+
+async def overhear(channel, queue, word):
+    """The properties and body of the next message that has this word in it."""
+
+    def get():
+        _, properties, body = channel.basic_get(queue, auto_ack=True)
+        return body and word in body and (properties, body)
+
+    return await eventually(get)
+
+
+async def test_a_submit_whose_answer_was_lost_is_accepted_and_runs_once(warren, client, relay):
+    flaky, runs = await warren.connect(relay.url), []
+    warren.work(client, runs.append)
+    with warren.channel() as channel:
+        spy = channel.queue_declare("", exclusive=True).method.queue
+        channel.queue_bind(spy, warren.namespace, "rpc")
+        warren.coordinator.send_signal(signal.SIGSTOP)
+        reply = flaky.submit(Job("a", fresh_for=0))
+        await overhear(channel, spy, b"submit")
+        relay.cut()
+        await overhear(channel, spy, b"submit")
+        warren.coordinator.send_signal(signal.SIGCONT)
+    assert (await reply).status == "accepted"
+    await client.submit(Job("last", priority=-9))
+    await client.result(Job("last"))
+    assert [run.url for run in runs] == ["a", "last"]
+
+
+@pytest.mark.parametrize("fails_over", [False, True])
+async def test_an_old_copy_of_a_submit_does_not_undo_a_cancel(warren, client, relay, fails_over):
+    flaky = await warren.connect(relay.url)
+    with warren.channel() as channel:
+        spy = channel.queue_declare("", exclusive=True).method.queue
+        channel.queue_bind(spy, warren.namespace, "rpc")
+        await flaky.submit(Job("a"))
+        properties, body = await overhear(channel, spy, b"submit")
+    relay.cut()
+    assert (await flaky.cancel(Job("a"))).state == "queued"
+    if fails_over:
+        warren.coordinator.end()
+        await warren.serve()
+    with warren.channel() as channel:
+        channel.basic_publish(warren.namespace, "rpc", body, properties)
+        behind = json.dumps({"op": "submit", "job": {"url": "behind"}})
+        channel.basic_publish(warren.namespace, "rpc", behind)
+    await reaches(client, Job("behind"), state="queued")
+    assert (await client.inspect(Job("a"))).state == "absent"
 
 
 async def test_a_reply_queue_that_is_deleted_without_notice_is_replaced(warren, client):

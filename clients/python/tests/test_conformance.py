@@ -60,21 +60,50 @@ async def test_each_way_for_a_run_to_end(warren, client, fleet):
     flaky = Job("flaky", processor="flaky", backoff=0.05)
     doomed, large = Job("doomed", processor="doomed"), Job("large", processor="large")
     throttled = Job("throttled", processor="throttled", lane="host")
-    await client.submit_all([echo, flaky, doomed, large, throttled])
+    unencodable = Job("unencodable", processor="unencodable")
+    await client.submit_all([echo, flaky, doomed, large, unencodable, throttled])
     with warren.channel() as channel:
         await eventually(fleet.said)
         channel.basic_publish("", f"{warren.namespace}.work.default", b"\xff not a job")
+        own = dict.fromkeys([*vars(Job("")), "ticket", "previous", "flow"]) | {"url": "own"}
+        channel.basic_publish("", f"{warren.namespace}.work.default", json.dumps(own))
 
     assert (await client.result(echo)).result == echo.payload
     assert (await client.result(flaky)).status == "done"
     assert fleet.said("began flaky") == ["began flaky 1 0", "began flaky 2 0"]
     assert (await client.result(doomed)).error == "never"
     assert (await client.result(large)).result_dropped
+    assert (await client.result(unencodable)).result_dropped
+    assert fleet.said("began unencodable") == ["began unencodable 1 0"]
+    await reaches(client, Job("own"), state="done")
     await reaches(client, throttled, state="held", reason="paused", attempt=1)
     await eventually(lambda: warren.ready("rejected") == 1)
     where = "--amqp-url", warren.node.url, "--namespace", warren.namespace
     kinds = subprocess.check_output([os.environ["WARRENER_BIN"], "workers", "--json", *where])
     assert len(json.loads(kinds)["processes"]) == 1
+
+
+async def test_a_free_slot_takes_the_job_whose_turn_it_is_then(warren, client, fleet):
+    fleet.start()
+    await client.submit(fleet.waiting("first"))
+    await fleet.says("began first 1 0")
+    await client.submit_all(Job(f"backlog:{number}") for number in range(300))
+    await client.submit(Job("urgent", priority=9))
+    assert (await client.stats())["running"] == 1
+    fleet.let_finish()
+    await eventually(lambda: len(fleet.said()) > 2)
+    assert fleet.said()[1:3] == ["began urgent 1 0", "began backlog:0 1 0"]
+
+
+async def test_a_worker_binds_again_if_its_kinds_exchange_is_deleted(warren, client, fleet):
+    fleet.start()
+    await client.submit(Job("before"))
+    await client.result(Job("before"))
+    with warren.channel() as channel:
+        channel.exchange_delete(f"{warren.namespace}.work.default")
+    await client.submit(Job("after"))
+    assert (await client.result(Job("after"))).status == "done"
+    assert fleet.said() == ["began before 1 0", "began after 1 0"]
 
 
 async def test_many_short_jobs_run_once_each_through_a_failover(warren, client, fleet):

@@ -229,7 +229,7 @@ async def test_settings_that_turn_off_retries_and_filtering_are_honoured(warren,
     ]
 
 
-async def test_a_pause_stops_the_requests_that_a_process_was_delivered(warren, client, site):
+async def test_a_pause_stops_the_requests_that_wait_in_a_process(warren, client, site):
     pages = [f"/{page}.html" for page in range(1, 9)]
     site.links, site.hanging = {START: pages}, set(pages)
     # Were this limit the fleet's, the coordinator would hold the other pages back.
@@ -237,9 +237,9 @@ async def test_a_pause_stops_the_requests_that_a_process_was_delivered(warren, c
     process = crawl(warren, site, "only", CONCURRENT_REQUESTS_PER_DOMAIN=2, WARRENER_CRAWL="one")
     await eventually(lambda: len(site.visits) == 3)
     await client.pause(site.lane)
-    site.opened.set()
     for page in set(pages) - set(visits(site)):
         await reaches(client, Job(site.url + page, worker="scrapy.spider.one"), reason="paused")
+    site.opened.set()
     await eventually(lambda: len(scraped(warren)) == 3)
     assert len(site.visits) == 3
     await client.resume(site.lane)

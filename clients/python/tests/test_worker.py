@@ -17,7 +17,7 @@ import pytest
 
 from campaign.rabbit import Cluster
 from support import PATIENCE_SECONDS, Warren, eventually, exit_status, reaches
-from warrener import Closed, Job, Outcome, Refused, ResultDropped, Worker, _job, _runtime
+from warrener import Closed, Denied, Job, Outcome, Refused, ResultDropped, Worker, _consumer, _job
 
 ACK_TIMEOUT_SECONDS = 4
 WORKER_PROCESS = sys.executable, Path(__file__).with_name("worker_process.py")
@@ -47,10 +47,21 @@ def gate():
     return Gate()
 
 
-async def test_async_handlers_run_up_to_the_concurrency(warren, client, gate):
+@pytest.fixture
+async def own_queue(client):
+    """The options of a worker that consumes a queue. The kind's queue will do."""
+    return {"queue": (await client._call("declare", dict, worker="default"))["queue"]}
+
+
+@pytest.fixture(params=["taking", "consuming"])
+def source(request, own_queue):
+    return own_queue if request.param == "consuming" else {}
+
+
+async def test_async_handlers_run_up_to_the_concurrency(warren, client, gate, source):
     jobs = [Job(f"item:{number}", payload=[2**80, "ž"]) for number in range(30)]
     await client.submit_all(jobs)
-    warren.work(client, gate, concurrency=4)
+    warren.work(client, gate, concurrency=4, **source)
     await gate.holds(4)
     assert (await client.stats())["running"] == 4
     gate.opened.set()
@@ -92,8 +103,8 @@ async def test_whatever_a_handler_raises_fails_only_its_job(warren, client):
     assert (await client.result(Job("exit"))).result == "fine"
 
 
-async def test_a_handler_can_set_freshness_and_a_bad_one_fails_the_job(warren, client):
-    warren.work(client, lambda run: Outcome.done(fresh_for=run.payload))
+async def test_a_handler_can_set_freshness_and_a_bad_one_fails_the_job(warren, client, source):
+    warren.work(client, lambda run: Outcome.done(fresh_for=run.payload), **source)
     good = Job("HTTP://a/#b", processor="p", exact=True, payload="48h", fresh_for="1h")
     bad = Job("b", payload="soon", attempts=1)
     await client.submit_all([good, bad])
@@ -261,15 +272,18 @@ async def test_a_handler_that_hogs_its_loop_past_the_ack_timeout_runs_once(impat
         while time.monotonic() < until:
             pass
 
-    warren.work(await warren.connect(heartbeat=3), burn, concurrency=2)
+    queue = (await client._call("declare", dict, worker="default"))["queue"]
+    warren.work(await warren.connect(heartbeat=3), burn, concurrency=2, queue=queue)
     await client.submit(Job("a"))
     assert (await client.result(Job("a"))).status == "done"
     assert len(runs) == 1
 
 
-async def test_a_worker_busy_with_a_long_job_keeps_no_other(warren, client, gate, monkeypatch):
-    monkeypatch.setattr(_runtime, "_EARLY_ACK_SECONDS", 0)
-    warren.work(client, gate)
+async def test_a_consumer_busy_with_a_long_job_keeps_no_other(
+    warren, client, gate, own_queue, monkeypatch
+):
+    monkeypatch.setattr(_consumer, "_EARLY_ACK_SECONDS", 0)
+    warren.work(client, gate, **own_queue)
     await client.submit(Job("long"))
     await gate.holds(1)
     await client.submit(Job("next"))
@@ -284,10 +298,10 @@ async def test_a_worker_busy_with_a_long_job_keeps_no_other(warren, client, gate
     assert (await client.result(Job("next"))).status == "done"
 
 
-async def test_work_that_ends_while_disconnected_is_reported(warren, client, relay, gate):
+async def test_work_that_ends_while_disconnected_is_reported(warren, client, relay, gate, source):
     worker_client = await warren.connect(relay.url)
-    warren.work(worker_client, gate)
-    await client.submit(Job("a", lane="lane"))
+    warren.work(worker_client, gate, **source)
+    await client.submit(Job("a", lane="lane", fresh_for="48h"))
     await gate.holds(1)
     await client.pause("lane")  # So that only the first run can finish it.
     relay.cut()
@@ -295,6 +309,8 @@ async def test_work_that_ends_while_disconnected_is_reported(warren, client, rel
     gate.opened.set()
     assert (await client.result(Job("a"))).result == gate.runs[0].token
     assert gate.runs[0].revoked.is_set()
+    done = await client.inspect(Job("a"))
+    assert done.fresh_until - done.since == timedelta(hours=48)
     await client.submit(Job("b"))
     assert (await client.result(Job("b"))).status == "done"
 
@@ -359,48 +375,92 @@ async def test_the_log_shows_only_the_origin_and_the_key_of_a_failed_job(warren,
     assert "s3cret" not in caplog.text
 
 
-async def test_a_job_whose_queue_is_not_allowed_is_given_back_and_stops_the_worker(warren, client):
-    await client._call("declare", dict, worker="default")
+async def test_a_job_whose_queue_is_not_allowed_is_given_back_and_stops_the_worker(
+    warren, client, own_queue
+):
     await client.submit(Job("first"))
     await eventually(lambda: warren.ready("work.default") == 1)
     with warren.channel() as channel:
         body = json.dumps({"url": "own", "queue": "mail"})
         channel.basic_publish("", f"{warren.namespace}.work.default", body)
     with pytest.raises(Refused, match="--allow-queue"):
-        await Worker(client, signals=False).run(lambda _: None)
+        await Worker(client, signals=False, **own_queue).run(lambda _: None)
     await eventually(lambda: warren.ready("work.default") == 1)
     assert warren.ready("rejected") == 0
     assert (await client.inspect(Job("first"))).state == "done"
 
 
-async def test_an_unreadable_delivery_is_set_aside(warren, client):
-    warren.work(client, lambda run: run.url)
+async def test_an_unreadable_delivery_is_set_aside(warren, client, source):
+    warren.work(client, lambda run: run.url, **source)
     await client.submit(Job("first"))
     await client.result(Job("first"))
     deep = b'{"url":"a","payload":%s}' % (b"[" * 70 + b"]" * 70)
-    bodies = [b"", b"\xff", b"[]", b'{"url":""}', b'{"url":"a","payload":NaN}', deep, b"[" * 99_999]
+    bodies = [b"", b"\xff", b"[]", b'{"url":""}', b'{"url":"a","payload":NaN}', b"[" * 99_999]
+    bodies += [deep] if source else []
     with warren.channel() as channel:
         queue = f"{warren.namespace}.work.default"
         for body in bodies:
             channel.basic_publish("", queue, body)
-        binary = pika.BasicProperties(correlation_id=b"\xff\xfe")
+        # The coordinator's own library cannot read such a property.
+        binary = pika.BasicProperties(correlation_id=b"\xff\xfe" if source else None)
         channel.basic_publish("", queue, json.dumps({"url": "own"}), binary)
     await reaches(client, Job("own"), state="done")
     await eventually(lambda: warren.ready("rejected") == len(bodies))
 
 
-async def test_a_worker_outlasts_its_coordinator_and_its_queue(warren, client, gate):
-    warren.work(client, gate)
+async def test_a_forged_flow_does_not_stop_a_worker(warren, client, own_queue):
+    with warren.channel() as channel:
+        for job in {"url": "a", "flow": 3}, {"url": "b", "flow": {"id": "b"}}, {"url": "last"}:
+            channel.basic_publish("", own_queue["queue"], json.dumps(job))
+    flows = []
+    warren.work(client, lambda run: flows.append(run.flow))
+    await reaches(client, Job("last"), state="done")
+    assert set(flows) == {None}
+
+
+async def test_a_worker_outlasts_its_coordinator_and_its_queue(warren, client, gate, source):
+    warren.work(client, gate, **source)
     await client.submit(Job("a"))
     await gate.holds(1)
     warren.coordinator.end()
     gate.opened.set()
     with warren.channel() as channel:
         channel.queue_delete(f"{warren.namespace}.work.default")
+        channel.exchange_delete(f"{warren.namespace}.work.default")
     await warren.serve()
     await client.submit(Job("b"))
     assert (await client.result(Job("b"))).status == "done"
     assert (await client.result(Job("a"))).result == gate.runs[0].token
+
+
+async def test_an_idle_worker_that_has_closed_is_given_no_job(warren, client):
+    worker, task = warren.work(client, lambda _: None)
+    await client.submit(Job("a"))
+    await client.result(Job("a"))
+    worker.close()
+    await task
+    await client.submit(Job("b"))
+    [attempt] = await client.take()
+    assert attempt.run.url == "b"
+    assert "attempts" not in await client._call("inspect", dict, job=_job.encode(Job("b")))
+
+
+async def test_a_worker_closes_though_no_coordinator_answers(vacant):
+    worker, task = vacant.work(client := await vacant.connect(), print)
+    await eventually(lambda: client._caller.calls.pending)
+    worker.close()
+    await task
+
+
+async def test_a_user_who_may_not_read_a_kind_is_denied_its_jobs(warren, client):
+    user = warren.namespace
+    await asyncio.to_thread(warren.node.control, "add_user", user, "password")
+    await asyncio.to_thread(warren.node.control, "set_permissions", user, ".*", ".*", r"\.reply\.")
+    producer = await warren.connect(f"amqp://{user}:password@127.0.0.1:{warren.node.port}")
+    await producer.submit(Job("a"))
+    with pytest.raises(Denied, match="permissions"):
+        await Worker(producer, signals=False).run(print)
+    assert (await client.inspect(Job("a"))).state == "queued"
 
 
 async def test_a_bad_worker_name_is_raised(client):
@@ -422,9 +482,9 @@ async def test_a_worker_cannot_run_on_a_closed_client(client):
         await Worker(client, signals=False).run(print)
 
 
-async def test_close_finishes_the_running_jobs_and_takes_no_more(warren, client, gate):
+async def test_close_finishes_the_running_jobs_and_takes_no_more(warren, client, gate, source):
     await client.submit_all([Job("a"), Job("b")])
-    worker, task = warren.work(client, gate)
+    worker, task = warren.work(client, gate, **source)
     await gate.holds(1)
     worker.close()
     gate.opened.set()
@@ -433,9 +493,9 @@ async def test_close_finishes_the_running_jobs_and_takes_no_more(warren, client,
 
 
 @pytest.mark.parametrize("stop", ["halt", "deadline", "cancel"])
-async def test_halting_gives_jobs_back_at_no_cost(warren, client, gate, stop):
+async def test_halting_gives_jobs_back_at_no_cost(warren, client, gate, stop, source):
     await client.submit(Job("a"))
-    worker = Worker(client, signals=False, close_for=0.1)
+    worker = Worker(client, signals=False, close_for=0.1, **source)
     task = asyncio.create_task(worker.run(gate))
     await gate.holds(1)
     {"halt": worker.halt, "deadline": worker.close, "cancel": task.cancel}[stop]()
@@ -472,7 +532,7 @@ async def outlive_two_workers(warren, client, job):
         assert await exit_status(warren.spawn(*WORKER_PROCESS)) == -signal.SIGKILL
 
 
-async def test_a_job_that_has_outlived_two_workers_runs_alone(warren, client):
+async def test_a_job_that_has_outlived_two_workers_runs_alone(warren, client, source):
     killer = Job("killer")
     await client.submit(killer)
     await outlive_two_workers(warren, client, killer)
@@ -490,7 +550,7 @@ async def test_a_job_that_has_outlived_two_workers_runs_alone(warren, client):
             await client.submit(Job(f"{run.url}+"))
 
     await client.submit_all([Job("a"), Job("b"), Job("c")])
-    warren.work(client, handle, concurrency=8)
+    warren.work(client, handle, concurrency=8, **source)
     assert (await client.result(killer)).status == "done"
     assert company == []
 
@@ -505,7 +565,7 @@ async def test_waiting_to_run_alone_does_not_use_up_run_for(warren, client, gate
     await gate.holds(1)
     await reaches(client, killer, state="held")
     await client.resume("lane")
-    await reaches(client, killer, state="queued")
+    await reaches(client, killer, state="running")
     assert (await client.result(killer, wait=5)).status == "timeout"
     gate.opened.set()
     assert (await client.result(killer)).status == "done"

@@ -210,6 +210,11 @@ class Channel:
         async with _broker_call():
             await self._inner.queue_declare(queue, exclusive=True, arguments=limits)
 
+    async def bind(self, queue: str, exchange: str) -> None:
+        """The routing key is the queue's name."""
+        async with _broker_call():
+            await self._inner.queue_bind(queue, exchange, queue)
+
     async def is_missing(self, queue: str) -> bool:
         """If it is, the broker closes this channel."""
         async with _broker_call():

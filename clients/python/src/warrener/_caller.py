@@ -99,10 +99,24 @@ class Caller:
 
     async def connection(self) -> Connection:
         """The current connection, once there is one."""
+        return (await self._current_session()).connection
+
+    async def bind(self, worker: str) -> None:
+        """Lets a kind's runs reach the reply queue, for as long as this connection lasts."""
+        declared = await self.send(Call(_wire.call("declare", worker=worker), self.deadline()))
+        session = await self._current_session()
+        # If the exchange or the connection has gone, the next `take` is refused as `not_bound`.
+        with contextlib.suppress(Lost):
+            # A channel of its own, since a refusal closes it.
+            channel = await session.connection.channel()
+            await channel.bind(session.reply_queue, declared["queue"])
+            await channel.close()
+
+    async def _current_session(self) -> _Session:
         await self._condition.until(lambda: self._session or self._closed)
         if self._closed or not self._session:
             raise Closed(CLOSED)
-        return self._session.connection
+        return self._session
 
     def watch(self, token: int, on_revoked: Callable[[str | None], None]) -> None:
         """It is given the coordinator's reason, or None if the claim went with the connection."""
@@ -147,8 +161,9 @@ class Caller:
                 log.warning("%s; reconnecting as a new caller", self._outage)
                 self._routing = Routing()
                 self.calls.change_caller(Lost(self._outage))
-                for watcher in list(self._watchers.values()):
-                    watcher(None)
+                for token in list(self._watchers):
+                    if watcher := self._watchers.get(token):
+                        watcher(None)
             finally:
                 self._session = None
                 sender.cancel()
@@ -171,7 +186,7 @@ class Caller:
     async def _check_reply_queue(self, session: _Session) -> None:
         """After a cluster restarts, RabbitMQ 4 can delete it without telling its consumer.
 
-        No answer would ever arrive, and a worker would keep its deliveries.
+        No answer would ever arrive, and a worker would keep its jobs.
         """
         channel = None
         while True:

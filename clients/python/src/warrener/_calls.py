@@ -104,6 +104,10 @@ class Calls:
         self.forget_claim(token)
         self.add(Call(_wire.call("release", key=key, token=token), resend_on_reconnect=False))
 
+    def release_if_held(self, grant: Fields) -> None:
+        if grant["token"] in self._held_tokens:
+            self.release(grant["key"], grant["token"])
+
     def forget_claim(self, token: int) -> None:
         """For a claim whose end the coordinator has confirmed."""
         self._held_tokens.discard(token)
@@ -113,8 +117,7 @@ class Calls:
         call.answer.cancel()
         if not call.answer.cancelled() and not call.answer.exception():
             for grant in _grants(call.answer.result()):
-                if grant["token"] in self._held_tokens:
-                    self.release(grant["key"], grant["token"])
+                self.release_if_held(grant)
 
     def has_message(self) -> bool:
         return bool(self._to_resend or self._unsent)
@@ -126,7 +129,7 @@ class Calls:
         else:
             message = self._new_message()
         message.sent_at, message.is_answered = time.monotonic(), False
-        sequence = f"{self._client_id} {message.number} {self._floor()}"
+        sequence = f"{self._client_id} {message.number} {min(self._floor(), message.number)}"
         return str(message.number), message.body(), sequence
 
     def resend(self, sent_before: float = math.inf) -> None:

@@ -11,6 +11,7 @@ from typing import Any, Self, TypeVar
 
 from . import _answers, _environment, _job, _refusals, _tracing, _wire
 from ._answers import Answer, Fields, Flow, Leader, Page, State
+from ._attempt import Attempt
 from ._bulk import Part
 from ._caller import Caller
 from ._calls import Call
@@ -24,6 +25,7 @@ from ._wire import Duration, Json
 T = TypeVar("T")
 
 _DEFAULT_WAIT_SECONDS = 60
+_REBIND_SECONDS = 0.25
 
 
 class Client:
@@ -122,6 +124,34 @@ class Client:
             return _refusals.submissions([result for result in results if not is_skipped(result)])
 
         return self._thread.start(submit_all())
+
+    def take(
+        self, worker: str = "default", count: int = 1, *, wait: float | timedelta | None = None
+    ) -> Reply[list[Attempt]]:
+        """Claims up to `count` (1 to 1,000) jobs of a kind, for a loop of your own.
+
+        It answers as soon as any job may start, or with none after `wait` (60 s). Do each job in
+        its attempt's `with` block. `Worker` does all this for you.
+        """
+        if count < 1:
+            raise ValueError("`count` is from 1 to 1,000")
+        seconds = _wait(wait)
+        text = _wire.call("take", worker=worker, count=count, wait=seconds)
+
+        async def take() -> list[Attempt]:
+            pause = 0.0
+            while True:
+                try:
+                    answer = await self._send(Call(text, self._caller.deadline(), seconds))
+                    return [Attempt._taken(self, run) for run in answer.get("runs", [])]
+                except Refused as refusal:
+                    if refusal.code != "not_bound" or pause > self._caller.timeout:
+                        raise
+                await asyncio.sleep(pause)
+                await self._caller.bind(worker)
+                pause = 2 * pause or _REBIND_SECONDS
+
+        return self._thread.start(take())
 
     def request(self, job: Job, *, wait: float | timedelta | None = None) -> Reply[Claim]:
         """Asks for the right to publish a job to a queue of your own."""
@@ -328,15 +358,18 @@ class Client:
         text, deadline = _wire.call(op, **fields), self._caller.deadline()
 
         async def call() -> T:
-            self._caller.calls.check_room()
             sent = Call(text, deadline, fields.get("wait", 0), alone=op == "members")
-            try:
-                return read(await self._caller.send(sent))
-            except asyncio.CancelledError:
-                self._caller.calls.abandon(sent)
-                raise
+            return read(await self._send(sent))
 
         return self._thread.start(call())
+
+    async def _send(self, call: Call) -> Fields:
+        self._caller.calls.check_room()
+        try:
+            return await self._caller.send(call)
+        except asyncio.CancelledError:
+            self._caller.calls.abandon(call)
+            raise
 
 
 async def _close(thread: LoopThread, caller: Caller) -> None:

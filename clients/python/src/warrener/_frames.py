@@ -1,8 +1,9 @@
 """Reads the broker's frames before aiormq does, and takes the messages out of them.
 
 aiormq spends a task on each message, and lets only three arrive at a time, which keeps calls from
-sharing a batch. It drops the connection at properties that it cannot read, such as a binary
-correlation id, and logs the bodies of returned messages. Nor does it tell of the broker's alarms.
+sharing a batch and slows a worker on a queue of the user's own by a third. It drops the connection
+at properties that it cannot read, such as a binary correlation id, and logs the bodies of returned
+messages. Nor does it tell of the broker's alarms.
 """
 
 import asyncio

@@ -33,14 +33,14 @@ class Handler:
         self._to_handler = Mailbox(asyncio.get_running_loop())
         self._to_client = Mailbox(client_loop)
         self._tasks: dict[Run, asyncio.Task[Outcome]] = {}
-        self._endings: dict[Run, asyncio.Future[Outcome]] = {}
+        self._endings: dict[Run, Callable[[Outcome], None]] = {}
         self._thread_jobs: queue.SimpleQueue[_ThreadJob | None] = queue.SimpleQueue()
         self._threads = 0
         self._concurrency = concurrency
 
-    def begin(self, run: Run) -> asyncio.Future[Outcome]:
-        """Called on the client's thread. The future ends with the handler, or at `give_up`."""
-        ended = self._endings[run] = asyncio.Future[Outcome]()
+    def begin(self, run: Run, on_end: Callable[[Outcome], None]) -> None:
+        """On the client's thread, where `on_end` is called: with the outcome, or at `give_up`."""
+        self._endings[run] = on_end
 
         def end(task: asyncio.Task[Outcome]) -> None:
             del self._tasks[run]
@@ -52,7 +52,6 @@ class Handler:
             task.add_done_callback(end)
 
         self._to_handler.post(begin)
-        return ended
 
     def interrupt(self, run: Run) -> None:
         if not run._is_stopped:
@@ -65,8 +64,8 @@ class Handler:
             self._end(run, Outcome.released())
 
     def _end(self, run: Run, outcome: Outcome) -> None:
-        if (ended := self._endings.pop(run, None)) and not ended.done():
-            ended.set_result(outcome)
+        if on_end := self._endings.pop(run, None):
+            on_end(outcome)
 
     def close(self) -> None:
         for _ in range(self._threads):

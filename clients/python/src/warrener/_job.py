@@ -97,6 +97,14 @@ def _option(value: object) -> object:
     return value
 
 
+def flow(job: Fields) -> Fields | None:
+    """The flow whose callback a job is. A producer that publishes by itself can write anything."""
+    match job.get("flow"):
+        case {"id": str(), "total": int(), "done": int(), "dead": int()}:
+            return dict(job["flow"])
+    return None
+
+
 def parse(body: bytes, queue: str) -> tuple[Fields, Json]:
     """The job in a message from `queue`, and its text as the coordinator must get it back."""
     job = _wire.decode(body)
@@ -105,11 +113,8 @@ def parse(body: bytes, queue: str) -> tuple[Fields, Json]:
     if nulls := {name for name, value in job.items() if value is None and name != "payload"}:
         body = _wire.without(body, nulls)
         job = {name: value for name, value in job.items() if name not in nulls}
-    match job.get("flow"):
-        case None | {"id": str(), "total": int(), "done": int(), "dead": int()}:
-            pass
-        case _:
-            raise ValueError("only the coordinator may add `flow` to a job")
+    if "flow" in job and not flow(job):
+        raise ValueError("only the coordinator may add `flow` to a job")
     if "ticket" in job or "queue" in job:
         return job, Json(body)
     return job, _wire.extend(body, queue=queue)

@@ -62,5 +62,7 @@ async def _delete(client: Client, queues: list[str]) -> None:
     channel = await (await client._caller.connection()).channel()
     for queue in queues:
         await channel.delete_queue(f"{namespace}.{queue}")
+        if queue.startswith("work."):
+            await channel.delete_exchange(f"{namespace}.{queue}")
     for exchange in _EXCHANGES:
         await channel.delete_exchange(namespace + exchange)

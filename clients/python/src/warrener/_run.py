@@ -5,13 +5,15 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from . import _answers, _tracing, _wire
+from . import _answers, _job, _tracing, _wire
 from ._answers import Fields, Flow
-from ._client import Client
 from ._log import origin, redact
 from ._wire import Duration, Json
+
+if TYPE_CHECKING:
+    from ._client import Client
 
 _ERROR_CHARACTERS = 4096
 
@@ -33,13 +35,12 @@ class _Revoked(threading.Event):
 class Run:
     """One run of a job."""
 
-    def __init__(self, client: Client, job: Fields, start: Fields, prepared: Any = None) -> None:
-        self._prepared = prepared
+    def __init__(self, client: "Client", job: Fields, start: Fields) -> None:
         self.client = client
         """The worker's client, to submit more jobs with."""
         self.url: str = job["url"]
         """The job's `url`, as it was submitted."""
-        self.processor: str = job.get("processor", "")
+        self.processor: str = job.get("processor") or ""
         """What is to be done to it, or "" if the job does not say."""
         self.payload: Any = job.get("payload")
         """The job's payload, decoded from JSON, or None."""
@@ -47,7 +48,7 @@ class Run:
         """The W3C trace context of the job's producer, if it gave one."""
         self.tracestate: str | None = job.get("tracestate")
         """The vendors' part of that context."""
-        self._kind = job.get("worker", "default")
+        self._kind = job.get("worker") or "default"
         self._previous = job.get("previous")
         self.previous_dropped: bool = bool(job.get("previous_dropped"))
         """In a chain, whether the result of the step before was dropped."""
@@ -69,7 +70,7 @@ class Run:
 
         A lost connection sets it too, but cancels nothing, and what the handler returns is then
         ignored only if it has seen this set."""
-        flow = job.get("flow")
+        flow = _job.flow(job)
         self.flow_id: str | None = flow["id"] if flow else None
         """In a flow's callback, that flow."""
         self.flow: Flow | None = _answers.finished_flow(flow) if flow else None
@@ -142,7 +143,7 @@ class Outcome:
 
     @classmethod
     def released(cls) -> "Outcome":
-        """Puts the job back in its queue, with no attempt spent."""
+        """Gives the job back, with no attempt spent."""
         return cls._of("release", {})
 
 

@@ -1,70 +1,161 @@
-"""A worker's slots, and how many jobs it claims before there are slots for them."""
+"""Runs a worker's claimed jobs in order, so many at once, and reports how each ended."""
 
 import asyncio
+import functools
 import math
 import time
-from typing import Self
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
 
-# The jobs that are claimed early would keep the slots busy for about this long.
-_AHEAD_SECONDS = 0.02
-_MOST_AHEAD = 256
-# How long none is claimed early, after one could not be or had to go back.
-_REST_SECONDS = 1
+from . import _wire
+from ._answers import Fields
+from ._caller import RECALLED, Caller
+from ._condition import Condition
+from ._handler import Handler
+from ._log import log
+from ._report import send_report
+from ._run import Outcome, Run
+from ._wire import Json
+
+GRACE_SECONDS = 3
+# A job that several workers died on runs alone, so that its next crash hits no other.
+_CRASHES_TO_RUN_ALONE = 2
 _SLOW_RUN_SECONDS = 1.0
 
 
+@dataclass(eq=False, slots=True)
+class Claimed:
+    run: Run
+    job: Fields
+    text: Json | None = None
+    """The job as it was delivered, if it came from a queue."""
+    is_early: bool = False
+    """Whether it was claimed before there was a slot for it."""
+    on_reported: Callable[[asyncio.Future[Fields]], None] | None = None
+
+    began: float | None = None
+    timer: asyncio.TimerHandle | None = None
+
+
 class Slots:
-    def __init__(self, count: int, may_claim_early: bool) -> None:
+    def __init__(self, caller: Caller, handler: Handler, count: int) -> None:
         self.count = count
-        self.paused_at = -math.inf
-        """When a run here last paused its lane."""
-        self._free = asyncio.Semaphore(count)
-        self._mean_run = _SLOW_RUN_SECONDS
-        self._resting_until = -math.inf if may_claim_early else math.inf
+        self.is_open = True
+        self.changed = Condition()
+        self.mean_run_seconds = _SLOW_RUN_SECONDS
+        self.recalled_at = -math.inf
+        """When early claims last had to go back, or would have."""
+        self.ended = 0
+        self._caller, self._handler = caller, handler
+        self._waiting: deque[Claimed] = deque()
+        self._running: set[Claimed] = set()
+        self._reporting = 0
+        self._suspect: Claimed | None = None
 
-    def ahead(self) -> int:
-        """Zero unless jobs are shorter than a round trip. A power of two, so it seldom changes."""
-        per_slot = int(_AHEAD_SECONDS / max(self._mean_run, 1e-6))
-        if not per_slot or time.monotonic() < self._resting_until:
-            return 0
-        return min(_MOST_AHEAD, 1 << (self.count * per_slot).bit_length())
+    def __len__(self) -> int:
+        """The jobs that run, or wait to."""
+        return len(self._waiting) + len(self._running)
 
-    def note_run(self, seconds: float) -> None:
-        self._mean_run = (7 * self._mean_run + seconds) / 8
+    def is_idle(self) -> bool:
+        return not (self._waiting or self._running or self._reporting)
 
-    def note_stuck(self) -> None:
-        self._mean_run = _SLOW_RUN_SECONDS
+    def takes_jobs(self) -> bool:
+        return self.is_open and not self._suspect
 
-    def note_pause(self) -> None:
-        self.paused_at = time.monotonic()
-        self.rest()
+    def add(self, claimed: Claimed) -> None:
+        if not self.takes_jobs():
+            self._report(claimed, Outcome.released())
+            return
+        if claimed.run.crashes >= _CRASHES_TO_RUN_ALONE:
+            self._suspect = claimed
+        self._waiting.append(claimed)
+        self._caller.watch(claimed.run.token, functools.partial(self._revoke, claimed))
+        self._begin_next()
 
-    def rest(self) -> None:
-        self._resting_until = max(self._resting_until, time.monotonic() + _REST_SECONDS)
+    def recall(self, up_to_token: float = math.inf) -> None:
+        """Gives back the early claims that have not begun."""
+        if self._give_back(lambda it: it.is_early and it.run.token <= up_to_token):
+            self.recalled_at, self.mean_run_seconds = time.monotonic(), _SLOW_RUN_SECONDS
 
+    def close(self) -> None:
+        self.is_open = False
+        self._give_back(lambda _: True)
+        self.changed.notify()
 
-class Slot:
-    """One job's hold on a slot. Jobs get them in the order in which they ask."""
+    def interrupt(self) -> None:
+        for claimed in self._running:
+            self._handler.interrupt(claimed.run)
 
-    def __init__(self, slots: Slots) -> None:
-        self._free, self.is_taken = slots._free, False
+    def _give_back(self, is_unwanted: Callable[[Claimed], bool]) -> bool:
+        """Returns whether any waiting job was unwanted."""
+        unwanted = [claimed for claimed in self._waiting if is_unwanted(claimed)]
+        if unwanted:
+            self._waiting = deque(claimed for claimed in self._waiting if not is_unwanted(claimed))
+        for claimed in unwanted:
+            self._caller.unwatch(claimed.run.token)
+            self._report(claimed, Outcome.released())
+        return bool(unwanted)
 
-    def __enter__(self) -> Self:
-        return self
+    def _begin_next(self) -> None:
+        while self._waiting and len(self._running) < self.count:
+            if self._waiting[0] is self._suspect and (self._running or self._reporting):
+                return
+            claimed = self._waiting.popleft()
+            self._running.add(claimed)
+            claimed.began = time.monotonic()
+            if (run_for := claimed.job.get("run_for")) and (seconds := _wire.seconds(run_for)):
+                # The coordinator's revocation does not reach a caller that has reconnected.
+                claimed.timer = asyncio.get_running_loop().call_later(
+                    seconds + GRACE_SECONDS, self._revoke, claimed, "run_for"
+                )
+            self._handler.begin(claimed.run, functools.partial(self._end, claimed))
 
-    def __exit__(self, *error: object) -> None:
-        self.free()
+    def _revoke(self, claimed: Claimed, reason: str | None) -> None:
+        run = claimed.run
+        if reason == RECALLED:
+            self._recall_all()
+        elif claimed.began is None:
+            run._revoke(stop=True)
+            self._give_back(lambda waiting: waiting is claimed)
+        elif reason is None:
+            run._revoke(stop=False)
+            # It shows that this process lives, so the run counts as no crash.
+            self._caller.calls.release(run.key, run.token)
+        elif not run._is_stopped:
+            log.warning("%r was revoked: %s", run, reason, extra={"key": run.key})
+            self._handler.interrupt(run)
 
-    async def take(self, within: float) -> bool:
-        if not self.is_taken:
-            try:
-                async with asyncio.timeout(within if self._free.locked() else None):
-                    self.is_taken = await self._free.acquire()
-            except TimeoutError:
-                pass
-        return self.is_taken
+    def _recall_all(self) -> None:
+        self.recall()
+        self.recalled_at = time.monotonic()
 
-    def free(self) -> None:
-        if self.is_taken:
-            self.is_taken = False
-            self._free.release()
+    def _end(self, claimed: Claimed, outcome: Outcome) -> None:
+        assert claimed.began is not None
+        self.mean_run_seconds += (time.monotonic() - claimed.began - self.mean_run_seconds) / 8
+        self.ended += 1
+        if claimed.timer:
+            claimed.timer.cancel()
+        self._running.remove(claimed)
+        self._caller.unwatch(claimed.run.token)
+        self._report(claimed, outcome)
+        # The coordinator's recall would come a round trip later.
+        if outcome._op == "throttled":
+            self._recall_all()
+        self._begin_next()
+
+    def _report(self, claimed: Claimed, outcome: Outcome) -> None:
+        def on_end(answer: asyncio.Future[Fields]) -> None:
+            self._reporting -= 1
+            if claimed.on_reported:
+                claimed.on_reported(answer)
+            if claimed is self._suspect:
+                self._suspect = None
+            if not self._reporting:
+                self._begin_next()
+                self.changed.notify()
+
+        self._reporting += 1
+        # First, so that the next `take` is made in time to share the report's message.
+        self.changed.notify()
+        send_report(self._caller, claimed.job, claimed.text, claimed.run, outcome, on_end)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -10,7 +11,7 @@ from ._client import Client
 from ._errors import Error
 from ._handler import Handler
 from ._run import Run
-from ._runtime import BeforeStart, Runtime
+from ._runtime import Runtime
 
 MOST_CONCURRENCY = 10_000
 
@@ -33,7 +34,7 @@ class Worker:
             worker: The `worker` of the jobs that it takes.
             concurrency: Jobs at once, up to 10,000: tasks for an async handler, else threads.
             queue: A queue of your own to take jobs from, which must exist and match the
-                coordinator's `--allow-queue`. Default: the kind's queue.
+                coordinator's `--allow-queue`. Default: it takes them from the coordinator.
             close_for: Seconds that `close` waits for running jobs before it halts. The default is
                 a little less than most supervisors allow.
             signals: Whether the first SIGTERM or Ctrl-C closes it, and the second halts it.
@@ -44,20 +45,22 @@ class Worker:
         self._queue, self._close_for, self._signals = queue, close_for, signals
         self._runtime: Runtime | None = None
         self._is_closed = False
-        self._before_start: BeforeStart | None = None
+        self._most_in_hand: int | None = None
 
     async def run(self, handler: Callable[[Run], object]) -> None:
         """Calls `handler`, async or blocking, for each job, until the worker is closed or halted.
 
         It outlasts the loss of the broker or the coordinator. Cancelling it halts the worker.
-        It closes, and raises `Refused`, if a job names a queue that `--allow-queue` lacks.
+        It closes, and raises `Refused`, if `--allow-queue` lacks its `queue`, or a delivery's.
         """
         if self._runtime:
             raise Error("a Worker runs once; make another")
         runner = Handler(handler, self._concurrency, self._client._thread.loop)
         runtime = self._runtime = Runtime(
-            self._client, self._worker, self._queue, self._concurrency, runner, self._before_start
+            self._client, self._worker, self._queue, self._concurrency, runner
         )
+        if self._most_in_hand is not None:
+            self._limit(self._most_in_hand)
         if self._is_closed:
             return
         with contextlib.closing(runner), _on_signal(self._stop) if self._signals else _NOTHING:
@@ -80,6 +83,12 @@ class Worker:
         self._is_closed = True
         if self._runtime:
             self._client._thread.soon(self._runtime.halt)
+
+    def _limit(self, count: int) -> None:
+        """Takes only as many jobs as leave it with this many in hand, and none early."""
+        self._most_in_hand = count
+        if self._runtime:
+            self._client._thread.soon(functools.partial(self._runtime.limit, count))
 
     def _stop(self) -> None:
         if self._is_closed:

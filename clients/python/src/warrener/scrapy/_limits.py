@@ -38,6 +38,10 @@ class Limits:
             return 0
         return max(float(self._settings(lane)["delay"]), self._crawl_delays.get(lane, 0))
 
+    def has_delays(self) -> bool:
+        own = (slot.get("delay") for slot in self._by_hostname.values())
+        return bool(self._defaults["delay"] or self._crawl_delays or any(own))
+
     def set_crawl_delay(self, lane: str, seconds: float) -> None:
         self._crawl_delays[lane] = min(seconds, _LONGEST_CRAWL_DELAY_SECONDS)
         self._sent_at.pop(lane, None)

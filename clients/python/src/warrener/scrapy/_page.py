@@ -1,4 +1,4 @@
-"""What a process knows about a job that it has been delivered."""
+"""What a process knows about a job that it has taken."""
 
 import asyncio
 from dataclasses import dataclass, field

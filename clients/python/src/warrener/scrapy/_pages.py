@@ -114,7 +114,7 @@ class Pages:
             page.give_back(
                 Outcome.throttled(retry_after.decode("latin-1") if retry_after else None)
             )
-            self._capacity.throttle(page)
+            self._capacity.throttle(page.lane)
             self._withdraw_lane(page.lane)
             self._crawler.stats.inc_value("warrener/throttled")
 

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import dataclasses
 from collections import OrderedDict, deque
-from collections.abc import AsyncIterator
 from typing import Any, NoReturn, Self
 
 from scrapy import Request, Spider
@@ -14,16 +13,14 @@ from scrapy.utils.asyncio import is_asyncio_available
 from scrapy.utils.defer import deferred_from_coro
 from twisted.internet.defer import Deferred
 
-from .._answers import Fields
 from .._client import Client
 from .._errors import Error
 from .._log import log, origin
 from .._refusals import Refused
 from .._run import Outcome, Run
-from .._thread import soon
 from .._worker import MOST_CONCURRENCY, Worker
 from . import _crawl, _engine, _feeds, _requests
-from ._capacity import CLAIM_AHEAD_SECONDS, Capacity
+from ._capacity import WAIT_SECONDS, Capacity
 from ._crawl import Crawl
 from ._feeds import Feeds
 from ._frontier import Frontier
@@ -36,7 +33,7 @@ ARGUMENTS_SETTING = "_WARRENER_ARGUMENTS"
 _POLL_SECONDS = 0.1
 _CLOSE_SECONDS = 30
 # Besides the pages in the downloader, some wait for room and some are being scraped or reported.
-_DELIVERIES_PER_DOWNLOAD = 4
+_PAGES_PER_DOWNLOAD = 4
 # Most links are repeats. Remembering the recent ones only saves calls to the coordinator.
 _MOST_REMEMBERED = 100_000
 # Redirects may lead back to a URL once for a cookie, and again if another process was given that.
@@ -62,7 +59,6 @@ class Scheduler(BaseScheduler):
         self._attempts = max(crawler.settings.getint("RETRY_TIMES"), 0) + 1
         self._tasks: list[asyncio.Task[Any]] = []
         self._ready: deque[Request] = deque()
-        self._running = 0
         # Requests that cannot be jobs stay in this process.
         self._local_names: set[str] = set()
         self._recent_names: OrderedDict[str, None] = OrderedDict()
@@ -120,14 +116,13 @@ class Scheduler(BaseScheduler):
             raise
         downloads = settings.getint("CONCURRENT_REQUESTS") or 16
         self._limits = Limits(client, settings)
-        self._capacity = Capacity(crawler, self._limits, downloads)
+        pages = min(downloads * _PAGES_PER_DOWNLOAD, MOST_CONCURRENCY)
+        self._worker = Worker(client, worker, concurrency=pages, signals=False)
+        self._capacity = Capacity(crawler, self._limits, downloads, self._worker._limit)
         self._pages = Pages(crawler, self._limits, self._capacity)
         self._feeds = Feeds(crawler, self._crawl.began, self._pages.fail_item)
         self._frontier = Frontier(client, self._crawl, self._limits, crawler.stats)
-        deliveries = min(downloads * _DELIVERIES_PER_DOWNLOAD, MOST_CONCURRENCY)
-        self._worker = Worker(client, worker, concurrency=deliveries, signals=False)
-        self._worker._before_start = self._before_start
-        for work in (self._worker.run(self._fetch), self._frontier.store(), self._watch_for_end()):
+        for work in (self._worker.run(self._run), self._frontier.store(), self._watch_for_end()):
             self._tasks.append(asyncio.create_task(work))
             self._tasks[-1].add_done_callback(self._stop_on_error)
 
@@ -191,51 +186,34 @@ class Scheduler(BaseScheduler):
         self._pages.add(request, self._pages.current())
         self._ready.append(request)
 
-    @contextlib.asynccontextmanager
-    async def _before_start(self, job: Fields) -> AsyncIterator[Page | Outcome]:
-        """Runs on the client's thread."""
-        reserving = asyncio.run_coroutine_threadsafe(self._reserve(job.get("payload")), self._loop)
-        page = await asyncio.wrap_future(reserving)
+    async def _run(self, run: Run) -> Outcome:
         try:
-            yield page
-        finally:
-            if isinstance(page, Page):
-                soon(self._loop, lambda: self._capacity.free(page))
-
-    async def _reserve(self, payload: Any) -> Page | Outcome:
-        """A page that can be sent now, or else what to report of the job."""
-        try:
-            request = _requests.from_payload(payload, self._spider)
+            request = _requests.from_payload(run.payload, self._spider)
             page = Page(request, _requests.lane(request))
         except Exception as error:
             return Outcome.fail(f"this spider cannot rebuild the request: {error!r}")
-        # A full store must not stop the very jobs that would empty it.
-        with contextlib.suppress(Refused):
-            await self._limits.send([page.lane])
-        if await self._capacity.reserve(page):
-            return page
-        if self._capacity.is_full():
-            raise Error("this process has no room")  # The broker offers the job to another.
-        # Only its host is busy. A requeue would put it ahead of the other hosts' jobs again.
-        return Outcome.released()
+        with self._capacity.holding(page):
+            try:
+                # A full store must not stop the very jobs that would empty it.
+                with contextlib.suppress(Refused):
+                    await self._limits.send([page.lane])
+            except Error:
+                return Outcome.released()
+            deadline = self._loop.time() + WAIT_SECONDS
+            if not await self._capacity.reserve(page) or self._is_closing:
+                return Outcome.released()
+            return await self._fetch(page, deadline)
 
-    async def _fetch(self, run: Run) -> Outcome:
-        page: Page | Outcome = run._prepared
-        if isinstance(page, Outcome):
-            return page
-        if self._is_closing or self._capacity.is_throttled(page.lane):
-            return Outcome.released()
-        self._running += 1
+    async def _fetch(self, page: Page, deadline: float) -> Outcome:
         self._pages.add(page.request, page)
         self._ready.append(page.request)
         _engine.wake(self._crawler)
-        timer = self._loop.call_later(CLAIM_AHEAD_SECONDS, self._give_back_if_waiting, page)
+        timer = self._loop.call_at(deadline, self._give_back_if_waiting, page)
         try:
             await page.ended.wait()
             return await self._outcome(page)
         finally:
             timer.cancel()
-            self._running -= 1
             self._pages.withdraw(page)  # In case the job was revoked.
 
     def _give_back_if_waiting(self, page: Page) -> None:
@@ -265,7 +243,8 @@ class Scheduler(BaseScheduler):
             await asyncio.sleep(_POLL_SECONDS)
 
     def _is_busy(self) -> bool:
-        return bool(self._running or self._pages or self._frontier.stored < self._frontier.added)
+        is_storing = self._frontier.stored < self._frontier.added
+        return bool(self._capacity.in_hand or self._pages or is_storing)
 
     def _stop_on_error(self, task: asyncio.Task[Any]) -> None:
         if not task.cancelled() and (error := task.exception()):
