@@ -2,12 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use super::pipe::Pipe;
+use super::{gate::GateQueues, pipe::Pipe};
 use crate::{
     coordinator::{
         journal::Start,
         replica::Control,
-        rules::{Envelope, Liveness},
+        rules::{Envelope, InboxDelivery, Liveness},
         store::Name,
     },
     protocol::{Job, Json, Key, Span, Time},
@@ -37,6 +37,9 @@ pub(super) struct Broker {
     pub copies: Vec<JobCopy>,
     /// Those of live callers.
     pub reply_queues: BTreeMap<Name, Pipe<Reply>>,
+    /// Those that are bound to the work queue's exchange.
+    pub bound: BTreeSet<Name>,
+    pub gate: Option<GateQueues>,
     /// Reply queues on a node that is down.
     pub unreachable: BTreeSet<Name>,
     /// Until then nothing can be published.
@@ -147,6 +150,22 @@ impl Broker {
         }
     }
 
+    /// Hands a consumer of these queues up to `count` copies.
+    pub fn deliver(
+        &mut self,
+        consumer: &Name,
+        count: usize,
+        consumes: impl Fn(&str) -> bool,
+        now: Time,
+    ) -> Vec<&JobCopy> {
+        let ready = self.copies.iter_mut().filter(|it| it.holder.is_none() && consumes(&it.queue));
+        let delivered = ready.take(if self.frozen_until <= now { count } else { 0 }).map(|copy| {
+            (copy.holder, copy.was_delivered) = (Some(consumer.clone()), true);
+            &*copy
+        });
+        delivered.collect()
+    }
+
     pub fn ack(&mut self, copy: u64) {
         self.copies.retain(|other| other.id != copy);
     }
@@ -154,6 +173,7 @@ impl Broker {
     /// What it had unacked is ready again, in its old place.
     pub fn disconnect(&mut self, caller: &Name) {
         self.reply_queues.remove(caller);
+        self.bound.remove(caller);
         for copy in &mut self.copies {
             copy.holder.take_if(|holder| holder == caller);
         }
@@ -175,8 +195,17 @@ impl Broker {
     }
 }
 
+impl Mail {
+    fn mark(&mut self, delivery: InboxDelivery) {
+        if let Mail::Calls(envelope, _) = self {
+            envelope.delivery = delivery;
+        }
+    }
+}
+
 impl Inbox {
-    pub fn post(&mut self, mail: Mail) {
+    pub fn post(&mut self, mut mail: Mail) {
+        mail.mark(InboxDelivery::First);
         self.last_tag += 1;
         self.messages.push_back((self.last_tag, mail));
     }
@@ -191,7 +220,8 @@ impl Inbox {
 
     pub fn leave(&mut self, consumer: u64) {
         if self.consumers.front() == Some(&consumer) {
-            self.unacked = 0;
+            let unacked = self.messages.iter_mut().take(std::mem::take(&mut self.unacked));
+            unacked.for_each(|(_, mail)| mail.mark(InboxDelivery::Again));
         }
         self.consumers.retain(|other| *other != consumer);
     }

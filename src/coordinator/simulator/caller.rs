@@ -1,29 +1,54 @@
 //! A producer or a worker. Its calls, resends and claims are kept by the real client's tracker.
 
-use std::{collections::BTreeMap, iter, sync::Arc, time::Instant};
+use std::{
+    collections::{BTreeMap, BTreeSet, VecDeque},
+    iter,
+    sync::Arc,
+    time::Instant,
+};
 
 use serde_json::{Value, json};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
 use super::{Planted, World, broker::Mail, facts::Arrival, pipe::Pipe, workload::OWN_QUEUE};
 use crate::{
-    client::tracker::{ClaimGuard, RESEND_AFTER, Reply, ReplySender, Timeout, Tracker},
+    client::tracker::{ClaimGuard, RESEND_AFTER, Reply, ReplySender, Route, Timeout, Tracker},
     coordinator::{rules::Envelope, store::Name},
     protocol::{Body, ErrorCode, Json, Span, Status, Time},
 };
 
 pub(super) const PREFETCH: usize = 3;
+/// How many of a caller's last messages can arrive once more.
+const ECHOED: usize = 8;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Role {
+    Producer,
+    /// It does not number its messages.
+    PlainProducer,
+    /// It consumes every queue, and says `start`.
+    Consumer,
+    /// The same, for the producers' own queue alone.
+    OwnConsumer,
+    Taker,
+}
+
+/// With the routing key of its fast inbox, if it has one.
+type Message = (Option<Arc<str>>, Mail);
 
 pub(super) struct Caller {
     pub name: Name,
-    is_worker: bool,
+    role: Role,
     tracker: Tracker,
     replies: (ReplySender, UnboundedReceiver<Vec<Reply>>),
     /// The calls that have no final answer, by number.
     pending: BTreeMap<usize, Pending>,
     calls: usize,
-    /// Each with the routing key of its fast inbox, if it has one.
-    outbox: Pipe<(Option<Arc<str>>, Mail)>,
+    outbox: Pipe<Message>,
+    /// What its resends and later calls may overtake.
+    delayed: Pipe<Message>,
+    last_sent: VecDeque<Message>,
+    sent_ids: BTreeSet<u64>,
 }
 
 #[derive(Default)]
@@ -38,12 +63,22 @@ struct Pending {
 }
 
 impl Caller {
-    pub fn new(is_worker: bool, world: &mut World) -> Caller {
-        let name = Name::from(format!("warrener.reply.{}", world.broker.new_id()));
-        world.broker.reply_queues.insert(name.clone(), Pipe::default());
-        let (tracker, replies, pending) =
-            (Tracker::new(world.broker.new_id().into()), unbounded_channel(), BTreeMap::new());
-        Caller { name, is_worker, tracker, replies, pending, calls: 0, outbox: Pipe::default() }
+    pub fn new(role: Role, world: &mut World) -> Caller {
+        let (tracker, replies) = (Tracker::new(world.broker.new_id().into()), unbounded_channel());
+        let (pending, calls, outbox, delayed, last_sent, sent_ids) = Default::default();
+        let name = connect(role, world);
+        Caller {
+            name,
+            role,
+            tracker,
+            replies,
+            pending,
+            calls,
+            outbox,
+            delayed,
+            last_sent,
+            sent_ids,
+        }
     }
 
     /// Some of its last calls still arrive. It comes back as a new caller.
@@ -51,13 +86,42 @@ impl Caller {
         while let Some((fast, mail)) = self.outbox.pop(Time::NEVER).filter(|_| !world.one_in(3)) {
             world.broker.post(fast.as_deref(), mail);
         }
-        world.broker.disconnect(&self.name);
-        world.oracle.facts.dead_callers.insert(self.name.clone());
-        *self = Caller::new(self.is_worker, world);
+        self.disconnect(world);
+        *self = Caller::new(self.role, world);
     }
 
+    /// It loses its claims, and resends its open calls. Their first copies may arrive later.
+    pub fn reconnect(&mut self, world: &mut World) {
+        while let Some(message) = self.outbox.pop(Time::NEVER).filter(|_| !world.one_in(3)) {
+            self.delayed.push(world.within(500), message);
+        }
+        self.disconnect(world);
+        (self.name, self.outbox) = (connect(self.role, world), Pipe::default());
+        self.pending.values_mut().for_each(|pending| pending.copy = None);
+        self.tracker.disconnected();
+        world.oracle.facts.reconnects += 1;
+    }
+
+    pub fn echo(&mut self, world: &mut World) {
+        for message in self.last_sent.drain(..).filter(|_| self.role != Role::PlainProducer) {
+            self.delayed.push(world.within(500), message);
+        }
+    }
+
+    fn disconnect(&self, world: &mut World) {
+        world.broker.disconnect(&self.name);
+        world.oracle.facts.dead_callers.insert(self.name.clone());
+    }
+
+    /// A taker always has a `take` open.
     pub fn is_idle(&self) -> bool {
-        self.pending.is_empty() && self.outbox.is_empty() && self.tracker.is_idle()
+        let is_sending = !self.outbox.is_empty() || !self.delayed.is_empty();
+        let is_waiting = !self.tracker.is_idle() && self.role != Role::Taker;
+        !is_sending && !is_waiting && self.pending.values().all(|it| it.call["op"] == "take")
+    }
+
+    pub fn open_calls(&self) -> Option<Vec<String>> {
+        (!self.is_idle()).then(|| self.pending.values().map(|it| it.call.to_string()).collect())
     }
 
     pub fn call(&mut self, due: Time, call: Value) {
@@ -83,12 +147,15 @@ impl Caller {
         while let Ok(replies) = self.replies.1.try_recv() {
             replies.into_iter().for_each(|reply| self.on_reply(reply, world));
         }
-        if self.is_worker && world.broker.frozen_until <= world.now {
-            self.take_deliveries(world);
+        match self.role {
+            Role::Producer | Role::PlainProducer => {}
+            Role::Consumer | Role::OwnConsumer => self.take_deliveries(world),
+            Role::Taker => self.ask_for_jobs(world),
         }
         self.send_what_is_due(now, world);
         while world.broker.alarm_until <= world.now
-            && let Some((fast, mail)) = self.outbox.pop(world.now)
+            && let Some((fast, mail)) =
+                self.outbox.pop(world.now).or_else(|| self.delayed.pop(world.now))
         {
             let fast_inbox = fast.as_deref().map(Name::from);
             let arrives =
@@ -105,13 +172,23 @@ impl Caller {
     }
 
     fn take_deliveries(&mut self, world: &mut World) {
-        let copies = &mut world.broker.copies;
-        let in_hand = copies.iter().filter(|it| it.holder.as_ref() == Some(&self.name)).count();
-        for copy in copies.iter_mut().filter(|it| it.holder.is_none()).take(PREFETCH - in_hand) {
-            (copy.holder, copy.was_delivered) = (Some(self.name.clone()), true);
+        let held = world.broker.copies.iter().filter(|it| it.holder.as_ref() == Some(&self.name));
+        let (room, role) = (PREFETCH - held.count(), self.role);
+        let consumes = |queue: &str| role == Role::Consumer || queue == OWN_QUEUE;
+        for copy in world.broker.deliver(&self.name, room, consumes, world.now) {
             let (job, early) = (copy.job.decode::<Value>().unwrap(), world.rng.u8(..3) == 0);
             let call = json!({"op": "start", "job": job, "early": early});
             self.plan(Pending { call, due: Some(world.now), copy: Some(copy.id), guard: None });
+        }
+    }
+
+    fn ask_for_jobs(&mut self, world: &mut World) {
+        let is_asking = self.pending.values().any(|it| it.call["op"] == "take");
+        let free = PREFETCH.saturating_sub(self.pending.len());
+        if !is_asking && free > 0 {
+            let (early, wait) = (world.rng.usize(..2), world.rng.choice([0, 1, 30]));
+            let call = json!({"op": "take", "worker": "default", "count": free + early, "early": early, "wait": wait});
+            self.call(world.now, call);
         }
     }
 
@@ -131,17 +208,35 @@ impl Caller {
         while let Some(message) = self.tracker.next_message(now) {
             let (id, body) = (message.id, self.tracker.send(&message, now).unwrap());
             calls(&body).iter().for_each(|call| world.oracle.facts.note_call(call));
-            let (reply_to, correlation_id) = (Some(self.name.clone()), Some(id.to_string().into()));
-            let sequence = message.sequence.map(|it| it.to_string());
-            let envelope = Envelope { reply_to, correlation_id, sequence, ..Envelope::default() };
-            self.outbox.push(world.soon(), (message.fast, Mail::Calls(envelope, body)));
+            let is_numbered = self.role != Role::PlainProducer;
+            if !self.sent_ids.insert(id) && !is_numbered {
+                let submits =
+                    calls(&body).into_iter().filter_map(|it| it["job"]["payload"].as_u64());
+                world.oracle.facts.resent_unnumbered.extend(submits);
+            }
+            let sequence =
+                message.sequence.filter(|_| is_numbered && !Planted::DropSequence.is_in());
+            let envelope = Envelope {
+                reply_to: Some(self.name.clone()),
+                correlation_id: Some(id.to_string().into()),
+                is_admin: message.route == Route::Admin,
+                sequence: sequence.map(|it| it.to_string()),
+                ..Envelope::default()
+            };
+            let message = (message.fast, Mail::Calls(envelope, body));
+            self.last_sent.truncate(ECHOED - 1);
+            self.last_sent.push_front(message.clone());
+            self.outbox.push(world.soon(), message);
         }
     }
 
-    fn on_reply(&mut self, Reply { number, answer, guard, .. }: Reply, world: &mut World) {
+    fn on_reply(&mut self, Reply { number, answer, guard, runs }: Reply, world: &mut World) {
         let (mut pending, answer) = (self.pending.remove(&number).unwrap(), answer.unwrap());
         pending.guard.take().into_iter().for_each(ClaimGuard::settle);
         let job = pending.call["job"].clone();
+        for (run, guard) in runs {
+            self.run(run.job.decode().unwrap(), guard, None, world);
+        }
         match guard {
             Some(guard) if answer.status == Status::Run => {
                 self.run(job, guard, pending.copy, world)
@@ -156,6 +251,15 @@ impl Caller {
                     copy: None,
                     guard: Some(guard),
                 });
+            }
+            None if answer.code == Some(ErrorCode::NotBound) => {
+                world.broker.bound.insert(self.name.clone());
+            }
+            None if answer.status == Status::Duplicate => {
+                job["payload"]
+                    .as_u64()
+                    .into_iter()
+                    .for_each(|call| world.oracle.check_refusal(call));
             }
             None if answer.status == Status::Later => {
                 pending.call["early"] = false.into();
@@ -193,6 +297,13 @@ impl Caller {
         copy.filter(|_| acks_early).into_iter().for_each(|copy| world.broker.ack(copy));
         self.plan(Pending { call, due: Some(ends), copy, guard: Some(guard) });
     }
+}
+
+fn connect(role: Role, world: &mut World) -> Name {
+    let name = Name::from(format!("warrener.reply.{}", world.broker.new_id()));
+    world.broker.reply_queues.insert(name.clone(), Pipe::default());
+    world.broker.bound.extend((role == Role::Taker).then(|| name.clone()));
+    name
 }
 
 fn calls(body: &[u8]) -> Vec<Value> {

@@ -4,12 +4,15 @@ use std::collections::VecDeque;
 
 use wildmatch::WildMatch;
 
-use super::{Planted, World, broker::Mail, oracle::Oracle, pipe::Pipe, workload::OWN_QUEUE};
+use super::{
+    Planted, World, broker::Mail, gate::GateLink, oracle::Oracle, pipe::Pipe,
+    read_back::QueueReader, workload::OWN_QUEUE,
+};
 use crate::{
     coordinator::{
         journal::{Retention, Stamp, Tail},
         replica::{Action, InboxMessage, Replica, Role, StepDown},
-        rules::{Depth, Effect, Input, Publish, Settings},
+        rules::{Depth, Effect, GateEffect, Input, Publish, Reply, ReplyBody, Settings},
         store::Name,
     },
     protocol::{Span, Time},
@@ -42,11 +45,13 @@ pub(super) struct Coordinator {
     /// A read of the tail that is under way, and where the stream ends.
     tail_read: Pipe<Stamp>,
     /// Its consumer of the inbox, and what that has been sent.
-    pub consumer: Option<u64>,
+    consumer: Option<u64>,
     prefetched: VecDeque<(u64, Mail)>,
     /// Orders on their way to the broker, each with the consumer of that moment.
     outbox: Pipe<(Action, Option<u64>)>,
     pub reports: Pipe<Input<'static>>,
+    queue_reader: QueueReader,
+    gate: GateLink,
     /// How many of its next publishes fail.
     pub failing_publishes: u32,
 }
@@ -60,6 +65,8 @@ impl Coordinator {
             max_stored_bytes: world.profile.max_stored_bytes(),
             max_pause: Span::seconds(2),
             allowed_queues: vec![WildMatch::new(OWN_QUEUE)],
+            allowed_exchanges: vec![WildMatch::new("out")],
+            fairness: !world.profile.is_unfair,
             ..Settings::default()
         };
         Coordinator::start(Replica::new(settings.clone(), POLICY), settings, world)
@@ -84,6 +91,8 @@ impl Coordinator {
             prefetched: VecDeque::new(),
             outbox: Pipe::default(),
             reports: Pipe::default(),
+            queue_reader: QueueReader::default(),
+            gate: GateLink::default(),
             failing_publishes: 0,
         }
     }
@@ -92,9 +101,16 @@ impl Coordinator {
         self.replica.role() == Role::Leader
     }
 
+    /// The broker cancels its consumer of the inbox.
+    pub fn depose(&self, world: &mut World) {
+        self.consumer.into_iter().for_each(|consumer| world.broker.inbox.leave(consumer));
+    }
+
     /// All that it had yet to say is lost, but what it has appended may still land.
     pub fn restart(&mut self, keeps_memory: bool, world: &mut World) {
         self.leave_inbox(world);
+        self.queue_reader.stop(world);
+        self.gate.close(world);
         world.broker.late_records.push(std::mem::take(&mut self.appends));
         let mut replica = Replica::new(self.settings.clone(), POLICY);
         if keeps_memory {
@@ -122,6 +138,9 @@ impl Coordinator {
         }
         let delivered = || world.broker.inbox.deliver(self.consumer?);
         self.prefetched.extend(std::iter::from_fn(delivered));
+        for input in [self.queue_reader.read(world), self.gate.offer(world)].into_iter().flatten() {
+            self.reports.push(world.soon(), input);
+        }
         if self.frozen_until > world.now {
             return;
         }
@@ -275,14 +294,31 @@ impl Coordinator {
     fn carry_out(&mut self, action: Action, consumer: Option<u64>, world: &mut World) {
         let (soon, broker) = (world.soon(), &mut world.broker);
         match action {
+            Action::Effect(Effect::Reply(Reply { to, exchange: Some(queue), body, .. }))
+                if !broker.bound.contains(&to) =>
+            {
+                let ReplyBody::Answer(answer) = body else { panic!("{body:?} has no runs") };
+                let runs = Vec::from_iter(answer.runs.unwrap().iter().map(|it| (it.key, it.token)));
+                world.oracle.facts.returned.extend(runs.iter().map(|(_, token)| token));
+                self.reports.push(soon, Input::Returned { caller: to, queue, runs });
+            }
+            Action::Effect(Effect::ReadBack(_, order)) => self.queue_reader.carry_out(order, world),
+            Action::Effect(Effect::Gate(_, effect)) => {
+                let fails = matches!(effect, GateEffect::Forward { .. }) && self.fails_to_publish();
+                let report = self.gate.carry_out(effect, fails, world);
+                report.into_iter().for_each(|report| self.reports.push(soon, report));
+            }
+            Action::CheckBinding { caller, queue } => {
+                let is_bound = Some(broker.bound.contains(&caller));
+                self.reports.push(soon, Input::Bound { caller, queue, is_bound });
+            }
             Action::Effect(Effect::Reply(reply)) => {
                 if let Some(queue) = broker.reply_queues.get_mut(&reply.to) {
                     queue.push(soon, (reply.correlation_id, reply.body.into_bytes()));
                 }
             }
             Action::Effect(Effect::Publish(Publish { key, serial, queue, job, .. })) => {
-                let fails = self.failing_publishes > 0;
-                self.failing_publishes -= u32::from(fails);
+                let fails = self.fails_to_publish();
                 // A publish that is not confirmed may have arrived all the same.
                 if !fails || world.rng.bool() {
                     broker.enqueue(queue, job, world.now);
@@ -297,11 +333,13 @@ impl Coordinator {
             Action::Measure(queue) => {
                 let ready =
                     broker.copies.iter().filter(|it| it.queue == queue && it.holder.is_none());
+                let consumers =
+                    if &*queue == OWN_QUEUE { 1 } else { 3 - world.profile.takers as u32 };
                 let depth = match broker.frozen_until > world.now {
                     true => Planted::BelieveFalseZero
                         .is_in()
                         .then_some(Depth { ready: 0, consumers: 0 }),
-                    false => Some(Depth { ready: ready.count() as u32, consumers: 3 }),
+                    false => Some(Depth { ready: ready.count() as u32, consumers }),
                 };
                 self.reports.push(soon, Input::Measured { queue, depth });
             }
@@ -312,6 +350,12 @@ impl Coordinator {
             }
             _ => {}
         }
+    }
+
+    fn fails_to_publish(&mut self) -> bool {
+        let fails = self.failing_publishes > 0;
+        self.failing_publishes -= u32::from(fails);
+        fails
     }
 
     fn leave_inbox(&mut self, world: &mut World) {

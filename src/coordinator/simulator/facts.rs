@@ -14,9 +14,13 @@ pub(super) struct Facts {
     pub dead_callers: BTreeSet<Name>,
     /// Claims that their holders have reported on.
     pub reported: BTreeSet<Token>,
+    /// Claims whose answers the broker has returned.
+    pub returned: BTreeSet<Token>,
+    /// The payloads of submits that were sent more than once, with no number.
+    pub resent_unnumbered: BTreeSet<u64>,
     /// When the first such report reached an inbox.
     pub arrivals: BTreeMap<Token, Arrival>,
-    /// Works that someone has cancelled, or called done without a claim.
+    /// Works that someone has cancelled, replayed, or called done without a claim.
     pub disturbed: BTreeSet<Key>,
     pub cancelled_lanes: BTreeSet<Name>,
     /// When each job was published that no worker has been handed yet.
@@ -29,6 +33,10 @@ pub(super) struct Facts {
     pub restorations: usize,
     pub fast_messages: usize,
     pub recalls: usize,
+    pub read_back: usize,
+    pub reconnects: usize,
+    /// Past its reserve, a store keeps no receipts.
+    pub may_lose_receipts: bool,
 }
 
 #[derive(Clone)]
@@ -42,7 +50,7 @@ impl Facts {
     pub fn note_call(&mut self, call: &Value) {
         if let Some(token) = call["token"].as_u64() {
             self.reported.insert(token);
-        } else if matches!(call["op"].as_str(), Some("cancel" | "forget" | "done")) {
+        } else if matches!(call["op"].as_str(), Some("cancel" | "forget" | "done" | "replay")) {
             self.disturbed.insert(Job::parse(&Json::of(&call["job"])).unwrap().locate().0);
         } else if call["op"] == "cancel_lane" {
             self.cancelled_lanes.extend(call["lane"].as_str().map(Name::from));

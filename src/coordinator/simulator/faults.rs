@@ -6,93 +6,151 @@ use crate::{
     protocol::Time,
 };
 
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Fault {
+    Crash,
+    /// It loses its connections, and keeps what it has read.
+    Restart,
+    Freeze,
+    FreezeAndDepose,
+    /// Its records will land behind its successor's.
+    DelayAppendsAndDepose,
+    LoseAppend,
+    DoubleAppend,
+    DelaySyncs,
+    FailPublishes,
+    SkewClock,
+    /// The broker says that a live caller is gone.
+    FalseDeath,
+    /// The same, while no probe gets through.
+    FalseDeathUnproved,
+    KillCaller,
+    LoseCallersNode,
+    Reconnect,
+    /// A caller's last messages arrive once more.
+    Echo,
+    DeleteExchange,
+    Alarm,
+    DeleteInbox,
+    SkipOffset,
+    FreezeQueues,
+    Trim,
+    RestartBroker,
+    CutPower,
+}
+
+/// With how often each strikes.
+const FAULTS: [(Fault, usize); 24] = {
+    use Fault::*;
+    [
+        (Crash, 3),
+        (Restart, 3),
+        (Freeze, 3),
+        (FreezeAndDepose, 3),
+        (DelayAppendsAndDepose, 3),
+        (LoseAppend, 3),
+        (DoubleAppend, 3),
+        (DelaySyncs, 3),
+        (FailPublishes, 3),
+        (SkewClock, 3),
+        (FalseDeath, 2),
+        (FalseDeathUnproved, 2),
+        (KillCaller, 10),
+        (LoseCallersNode, 2),
+        (Reconnect, 5),
+        (Echo, 2),
+        (DeleteExchange, 1),
+        (Alarm, 1),
+        (DeleteInbox, 1),
+        (SkipOffset, 2),
+        (FreezeQueues, 1),
+        (Trim, 4),
+        (RestartBroker, 1),
+        (CutPower, 2),
+    ]
+};
+
 impl Simulation {
     pub(super) fn strike(&mut self) {
-        self.world.oracle.facts.last_fault = self.world.now;
-        match self.world.rng.u32(..10) {
-            0..5 => self.strike_a_coordinator(),
-            5..8 => self.strike_a_caller(),
-            _ => self.strike_the_broker(),
-        }
-    }
-
-    fn strike_a_coordinator(&mut self) {
         let world = &mut self.world;
+        world.oracle.facts.last_fault = world.now;
+        let only = world.profile.only_faults;
+        let allowed = FAULTS.iter().filter(|(fault, _)| only.is_empty() || only.contains(fault));
+        let faults = Vec::from_iter(allowed.flat_map(|&(fault, weight)| vec![fault; weight]));
         let leader = self.coordinators.iter().position(|it| it.is_leading());
         let any = world.rng.usize(..self.coordinators.len());
         let victim = &mut self.coordinators[leader.filter(|_| !world.one_in(4)).unwrap_or(any)];
-        let depose = |world: &mut super::World, consumer: Option<u64>| {
-            consumer.into_iter().for_each(|consumer| world.broker.inbox.leave(consumer));
-        };
-        match world.rng.u32(..10) {
-            kind @ (0 | 1) => victim.restart(kind == 1, world),
-            2 => victim.frozen_until = world.within(2_000),
-            3 => {
+        let caller = world.rng.usize(..self.callers.len());
+        let name = self.callers[caller].name.clone();
+        let fault = world.rng.choice(faults).unwrap();
+        match fault {
+            Fault::Crash | Fault::Restart => victim.restart(fault == Fault::Restart, world),
+            Fault::Freeze => victim.frozen_until = world.within(2_000),
+            Fault::FreezeAndDepose => {
                 victim.frozen_until = world.within(2_000);
-                depose(world, victim.consumer);
+                victim.depose(world);
             }
-            4 => {
-                // Its records will land behind its successor's.
+            Fault::DelayAppendsAndDepose => {
                 victim.appends.stalled_until = world.within(1_000);
-                depose(world, victim.consumer);
+                victim.depose(world);
             }
-            5 => drop(victim.appends.pop(Time::NEVER)),
-            6 => {
+            Fault::LoseAppend => drop(victim.appends.pop(Time::NEVER)),
+            Fault::DoubleAppend => {
                 if let Some(record) = victim.appends.pop(Time::NEVER) {
                     world.broker.append(record.clone(), world.now);
                     world.broker.append(record, world.now);
                 }
             }
-            8 => victim.syncs.stalled_until = world.within(1_000),
-            7 => victim.failing_publishes = world.rng.u32(1..5),
-            _ => {
+            Fault::DelaySyncs => victim.syncs.stalled_until = world.within(1_000),
+            Fault::FailPublishes => victim.failing_publishes = world.rng.u32(1..5),
+            Fault::SkewClock => {
                 victim.skew_millis = world.rng.i64(-20_000..20_000);
                 world.oracle.facts.has_clock_jumped = true;
             }
-        }
-    }
-
-    /// Its event may be lost, doubled, or false.
-    fn strike_a_caller(&mut self) {
-        let world = &mut self.world;
-        let victim = world.rng.usize(..self.callers.len());
-        let name = self.callers[victim].name.clone();
-        let kind = world.rng.u32(..8);
-        if kind > 1 {
-            self.callers[victim].crash(world);
-        }
-        if kind == 2 {
-            world.broker.unreachable.insert(name.clone());
-        }
-        for coordinator in &mut self.coordinators {
-            for _ in 0..world.rng.u32(..3) {
-                coordinator.reports.push(world.soon(), Input::CallerGone(name.clone()));
+            Fault::FalseDeath => self.tell(&Input::CallerGone(name)),
+            Fault::FalseDeathUnproved => {
+                self.tell(&Input::CallerGone(name.clone()));
+                self.tell(&Input::Probed(name, Liveness::Unknown));
             }
-            if kind == 0 {
-                coordinator
-                    .reports
-                    .push(world.soon(), Input::Probed(name.clone(), Liveness::Unknown));
+            Fault::KillCaller | Fault::LoseCallersNode => {
+                self.callers[caller].crash(world);
+                world
+                    .broker
+                    .unreachable
+                    .extend((fault == Fault::LoseCallersNode).then(|| name.clone()));
+                self.tell(&Input::CallerGone(name));
             }
-        }
-    }
-
-    fn strike_the_broker(&mut self) {
-        let world = &mut self.world;
-        match world.rng.u32(..12) {
-            0 => world.broker.alarm_until = world.within(15_000),
-            1 => {
+            Fault::Reconnect => {
+                self.callers[caller].reconnect(world);
+                self.tell(&Input::CallerGone(name));
+            }
+            Fault::Echo => self.callers[caller].echo(world),
+            Fault::DeleteExchange => world.broker.bound.clear(),
+            Fault::Alarm => world.broker.alarm_until = world.within(15_000),
+            Fault::DeleteInbox => {
                 world.broker.inbox.delete();
                 world.oracle.facts.arrivals.clear();
             }
-            2 | 3 => world.broker.offset_gap = 1,
-            4 => world.broker.frozen_until = world.within(15_000),
-            5..9 => {
+            Fault::SkipOffset => world.broker.offset_gap = 1,
+            Fault::FreezeQueues => world.broker.frozen_until = world.within(15_000),
+            Fault::Trim => {
                 world.oracle.read(&world.broker);
                 let needed = world.oracle.needed_from();
                 let trimmed = world.broker.stream.partition_point(|(offset, _)| *offset < needed);
                 world.broker.retained_from = world.broker.retained_from.max(trimmed);
             }
-            kind => self.restart_the_broker(kind > 9),
+            Fault::RestartBroker | Fault::CutPower => {
+                self.restart_the_broker(fault == Fault::CutPower)
+            }
+        }
+    }
+
+    /// Each coordinator hears it once, twice, or not at all.
+    fn tell(&mut self, input: &Input<'static>) {
+        for coordinator in &mut self.coordinators {
+            for _ in 0..self.world.rng.u32(..3) {
+                coordinator.reports.push(self.world.soon(), input.clone());
+            }
         }
     }
 

@@ -7,7 +7,7 @@ use super::{
     state::{Checked, Snapshot, ensure},
 };
 use crate::{
-    coordinator::store::{Limits, Name, Route, Stage, Work},
+    coordinator::store::{KeptJob, Limits, Name, Route, Stage, Work},
     protocol::{Key, State, Time},
 };
 
@@ -27,6 +27,8 @@ pub(super) struct Lanes {
     waiting: BTreeMap<(Name, Name), BTreeSet<Key>>,
     /// How often each of those has been passed by each other lane since its own last turn.
     passed: BTreeMap<(Name, Name), BTreeMap<Name, u32>>,
+    /// How many new jobs in a row have gone ahead of a retry.
+    retries_passed: BTreeMap<(Name, Name), u32>,
     pub ordered_starts: usize,
     pub contested_turns: usize,
 }
@@ -40,6 +42,7 @@ impl Lanes {
     /// Turns are not stored, so a new leader begins a new round.
     pub fn on_takeover(&mut self) {
         self.passed.clear();
+        self.retries_passed.clear();
     }
 
     /// `state` is from before the change.
@@ -68,12 +71,17 @@ impl Lanes {
             .for_each(|line| _ = self.waiting.entry(line).or_default().insert(key));
         match (&old.stage, &new.stage) {
             (_, Stage::Running(run)) if old.token != new.token => {
+                if run.mode.is_taken() {
+                    self.check_turn(state, &run.job.route, new.since)?;
+                    self.check_retries(state, old, &run.job)?;
+                }
                 self.check_start(state, key, &run.job.route.lane, new.since, facts)
             }
             (Stage::Held(_), Stage::Publishing(it))
                 if old.token == new.token && line(old).is_some() =>
             {
                 self.check_turn(state, &it.job.route, new.since)?;
+                self.check_retries(state, old, &it.job)?;
                 check_rate(
                     self.publishes.entry(it.job.route.lane.clone()).or_default(),
                     state.limits(&it.job.route.lane),
@@ -117,6 +125,18 @@ impl Lanes {
             ensure(running == 0 && is_first, "an ordered lane started a job out of turn")?;
         }
         check_rate(self.starts.entry(lane.clone()).or_default(), limits, now, facts)
+    }
+
+    /// For a job that has just been picked.
+    fn check_retries(&mut self, state: &Snapshot, picked: &Work, job: &KeptJob) -> Checked {
+        let line = (job.route.queue.clone(), job.route.lane.clone());
+        let mut waiting = self.waiting[&line].iter().filter_map(|key| state.work(*key));
+        let is_owed = |work: &Work| !work.is_new() && work.job().unwrap().priority >= job.priority;
+        let passes =
+            picked.is_new() && state.limits(&line.1).ordered != Some(true) && waiting.any(is_owed);
+        let passed = self.retries_passed.entry(line).or_default();
+        *passed = if passes { *passed + 1 } else { 0 };
+        ensure(*passed <= 1, "a retry did not get its turn")
     }
 
     fn check_turn(

@@ -8,11 +8,14 @@ mod caller;
 mod coordinator;
 mod facts;
 mod faults;
+mod gate;
 mod lanes;
 mod model;
 mod oracle;
 mod pipe;
 mod planted;
+mod profile;
+mod read_back;
 mod reader;
 mod state;
 mod workload;
@@ -25,12 +28,13 @@ use std::{
 };
 
 use broker::Broker;
-use caller::Caller;
+use caller::{Caller, Role};
 use coordinator::Coordinator;
 use fastrand::Rng;
+use faults::Fault;
 use oracle::Oracle;
 pub(crate) use planted::Planted;
-use workload::Profile;
+use profile::Profile;
 
 use crate::protocol::{Span, Time};
 
@@ -40,6 +44,8 @@ const BUSY_FOR: Span = Span::seconds(10);
 /// ...and then everything must come to rest within this.
 const SETTLE_WITHIN: Span = Span::seconds(1_200);
 const QUICK_SEEDS: Range<u64> = 0..28;
+/// A planted fault shows within this many seeds.
+const PROVOKED_WITHIN: u64 = 12;
 
 /// What every actor can reach.
 struct World {
@@ -79,14 +85,20 @@ struct Simulation {
 }
 
 impl Simulation {
-    fn new(seed: u64) -> Simulation {
-        let profile = Profile::of(seed);
+    fn new(seed: u64, profile: Profile) -> Simulation {
         let (rng, oracle, broker) = (Rng::with_seed(seed), Oracle::new(profile), Broker::default());
         let mut world =
             World { now: BEGINNING, began: Instant::now(), profile, rng, broker, oracle };
         let coordinators = (0..world.rng.usize(1..=3)).map(|n| Coordinator::new(n, &mut world));
         let coordinators = coordinators.collect();
-        let mut callers: Vec<_> = (0..6).map(|n| Caller::new(n >= 3, &mut world)).collect();
+        let workers = (0..3).map(|n| if n < profile.takers { Role::Taker } else { Role::Consumer });
+        let producers = [Role::Producer, Role::Producer, Role::PlainProducer];
+        let roles = producers
+            .into_iter()
+            .chain(workers)
+            .chain((profile.takers == 3).then_some(Role::OwnConsumer));
+        let mut callers = Vec::from_iter(roles.map(|role| Caller::new(role, &mut world)));
+        workload::add_gate(&mut callers[1], &world);
         if profile.has_floods {
             workload::flood(&mut callers[0], &world);
         }
@@ -103,16 +115,22 @@ impl Simulation {
                 let producer = self.world.rng.usize(..3);
                 workload::make_call(&mut self.callers[producer], &mut self.world);
             }
+            if self.world.one_in(20) {
+                workload::publish_to_gate(&mut self.world);
+            }
             self.round(Span(10))?;
         }
         while !self.is_at_rest() {
             if self.world.now > BEGINNING + SETTLE_WITHIN {
-                return Err(format!("never came to rest: {:#?}", self.world.oracle.unfinished()));
+                let busy = Vec::from_iter(self.callers.iter().filter_map(Caller::open_calls));
+                let (copies, rows) =
+                    (self.world.broker.copies.len(), self.world.oracle.unfinished());
+                return Err(format!("never came to rest:\n{copies} copies, {busy:?}, {rows:#?}"));
             }
             workload::wind_down(&mut self.callers[0], &mut self.world);
             self.round(Span(40))?;
         }
-        self.world.oracle.check_ending();
+        self.world.oracle.check_ending(&self.world.broker);
         self.coordinators.iter().for_each(|it| it.compare_with(&mut self.world.oracle));
         self.world.oracle.verdict().map(|()| self.world)
     }
@@ -133,7 +151,11 @@ impl Simulation {
     }
 
     fn is_at_rest(&self) -> bool {
-        self.callers.iter().all(Caller::is_idle)
+        // A small store may stay full for good.
+        let is_gate_done = self.world.profile.has_small_store
+            || self.world.broker.gate.as_ref().is_none_or(|gate| gate.waiting.is_empty());
+        is_gate_done
+            && self.callers.iter().all(Caller::is_idle)
             && self.coordinators.iter().all(|it| it.is_at_rest(&self.world))
             && self.world.broker.is_drained()
             && !self.world.oracle.is_cut()
@@ -165,9 +187,9 @@ fn every_invariant_holds_under_faults() {
     let mut seen = BTreeMap::<_, usize>::new();
     let mut failed = Vec::new();
     for seed in seeds().map(Seed) {
-        match Simulation::new(seed.0).run() {
+        match Simulation::new(seed.0, Profile::of(seed.0)).run() {
             Ok(world) => {
-                let tally = world.oracle.tally().into_iter();
+                let tally = world.oracle.tally(&world.broker).into_iter();
                 tally.for_each(|(what, n)| *seen.entry(what).or_default() += n);
             }
             Err(breach) => {
@@ -184,30 +206,48 @@ fn every_invariant_holds_under_faults() {
 
 #[test]
 fn a_seed_replays_exactly() {
-    let journal = || Simulation::new(7).run().unwrap().broker.stream;
+    let journal = || Simulation::new(7, Profile::of(7)).run().unwrap().broker.stream;
     assert!(journal() == journal());
 }
 
-/// Each planted fault with the breach that it must cause. The search for that begins at a seed
-/// which has shown it before.
+/// Each planted fault, with a kind of run that provokes it and the breach that it must cause. That
+/// kind of run must be sound without the fault.
 macro_rules! caught {
-    ($($test:ident: $fault:ident, $breach:literal, $seed:literal;)*) => {$(
+    ($($test:ident: $fault:ident, $profile:expr, $breach:literal;)*) => {$(
         #[test]
         fn $test() {
-            Planted::$fault.plant();
-            let shows_it = |seed: &u64| Simulation::new(*seed).run().is_err_and(|it| it.contains($breach));
-            let seed = ($seed..$seed + 1_000).find(shows_it).expect("no seed shows it");
-            println!("caught at seed {seed}");
+            let breach = |seed| Simulation::new(seed, $profile).run().err();
+            let shows_it = |seed: &u64| {
+                let first_line = |it: String| it.lines().next().map(str::to_owned);
+                let found = Planted::$fault.during(|| breach(*seed)).and_then(first_line);
+                println!("seed {seed}: {found:?}");
+                found.is_some_and(|it| it.contains($breach))
+            };
+            let seed = (0..PROVOKED_WITHIN).find(shows_it).expect("no seed shows it");
+            assert_eq!(breach(seed), None);
         }
     )*};
 }
 
 caught! {
-    a_journal_without_its_epoch_check_is_caught: NoEpochCheck, "", 3;
-    answering_before_the_read_back_is_caught: AnswerBeforeReadBack, "not in the journal", 0;
-    answering_before_the_sync_is_caught: AnswerBeforeSync, "lacks a committed change", 7;
-    a_client_that_keeps_a_late_grant_is_caught: KeepLateGrants, "never came to rest", 1109;
-    a_deadline_that_overtakes_a_report_is_caught: ExpireUnheard, "revoked after its report", 1205;
-    a_result_stored_without_room_is_caught: CopyWithoutRoom, "the store has grown", 1;
-    believing_a_frozen_queue_is_empty_is_caught: BelieveFalseZero, "vanished unfinished", 730;
+    a_journal_without_its_epoch_check_is_caught: NoEpochCheck,
+        Profile::struck_by(&[Fault::DelayAppendsAndDepose], 50), "rows are not the journal's";
+    answering_before_the_read_back_is_caught: AnswerBeforeReadBack,
+        Profile::default(), "not in the journal";
+    answering_before_the_sync_is_caught: AnswerBeforeSync,
+        Profile::struck_by(&[Fault::DelaySyncs, Fault::CutPower], 40), "lacks a committed change";
+    a_client_that_keeps_a_late_grant_is_caught: KeepLateGrants,
+        Profile::struck_by(&[Fault::Echo], 3), "never came to rest";
+    a_deadline_that_overtakes_a_report_is_caught: ExpireUnheard,
+        Profile { has_deadlines: true, ..Profile::struck_by(&[Fault::Freeze], 100) }, "revoked after its report";
+    a_result_stored_without_room_is_caught: CopyWithoutRoom,
+        Profile { has_small_store: true, ..Profile::default() }, "the store has grown";
+    believing_a_frozen_queue_is_empty_is_caught: BelieveFalseZero,
+        Profile { has_short_queued_for: true, ..Profile::struck_by(&[Fault::FreezeQueues], 100) }, "vanished unfinished";
+    a_client_that_does_not_number_its_messages_is_caught: DropSequence,
+        Profile::struck_by(&[Fault::Reconnect, Fault::Crash], 10), "a call was applied twice";
+    retries_that_wait_behind_new_jobs_are_caught: RetriesLast,
+        Profile { has_floods: true, takers: 3, ..Profile::default() }, "a retry did not get its turn";
+    a_gate_that_acks_before_the_commit_is_caught: AckGatedEarly,
+        Profile::struck_by(&[Fault::Crash, Fault::LoseAppend], 40), "never passed";
 }

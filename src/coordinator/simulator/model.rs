@@ -26,6 +26,9 @@ pub(super) struct Model {
     pub lane_activity: BTreeMap<Name, Time>,
     pub ticks: BTreeSet<(String, Time)>,
     pub free_deaths: usize,
+    pub taken_runs: usize,
+    /// The payloads of the submits that have been accepted.
+    pub accepted_calls: BTreeSet<u64>,
 }
 
 impl Model {
@@ -64,31 +67,44 @@ impl Model {
         clock: Time,
     ) -> Checked {
         let is_same_claim = old.token == new.token && old.state() == new.state();
+        let lane = old.job().map(|job| job.route.lane.clone());
+        let is_cancelled = old.claim().is_some()
+            && (facts.disturbed.contains(&key)
+                || self.state.is_in_a_cancelled_flow(key)
+                || lane.as_ref().is_some_and(|lane| facts.cancelled_lanes.contains(lane)));
         if let Some(claim) = old.claim().filter(|_| !is_same_claim) {
-            let lane = old.job().map(|job| job.route.lane.clone());
             let has_moved_on = old.state() == State::Requested
                 && !matches!(new.state(), State::Requested | State::Absent);
             let is_over = facts.dead_callers.contains(&claim.caller)
                 || facts.reported.contains(&old.token)
+                || facts.returned.contains(&old.token)
                 || claim.until <= clock;
-            let is_cancelled = facts.disturbed.contains(&key)
-                || self.state.is_in_a_cancelled_flow(key)
-                || lane.as_ref().is_some_and(|lane| facts.cancelled_lanes.contains(lane));
             ensure(has_moved_on || is_over || is_cancelled, "a live caller lost its claim")?;
-            let is_revoked =
+            self.lane_activity.extend(lane.map(|lane| (lane, clock)));
+        }
+        let is_overdue = |work: &Work| matches!(&work.stage, Stage::Running(run) if run.mode == RunMode::Overdue);
+        if let Some(claim) = old.claim().filter(|_| !is_overdue(old)) {
+            let is_stopping =
                 new.history().stopping.as_ref().is_some_and(|it| it.token == old.token);
             let was_in_time = facts.arrivals.get(&old.token).is_some_and(|it| it.at < claim.until);
             let is_excused = is_cancelled || facts.has_clock_jumped;
+            let is_revoked = is_stopping || is_overdue(new);
             ensure(
                 !(is_revoked && was_in_time) || is_excused,
                 "a run was revoked after its report",
             )?;
-            self.lane_activity.extend(lane.map(|lane| (lane, clock)));
+        }
+        if let (Stage::Held(held), Stage::Dead(_)) = (&old.stage, &new.stage) {
+            let is_paused = !self.state.is_open(&held.job.route, new.since);
+            let backs_off = held.until > old.history().retry_until;
+            ensure(is_paused || backs_off, "a job died without the retry that it was owed")?;
         }
         if let Some(claim) = new.claim().filter(|_| !is_same_claim) {
             let has_risen = self.claims.keys().last() < Some(&new.token);
             // First, since turns are applied again after a power cut, and failed checks then ignored.
             self.claims.insert(new.token, (key, claim.caller.clone()));
+            self.taken_runs +=
+                usize::from(matches!(&new.stage, Stage::Running(run) if run.mode.is_taken()));
             ensure(has_risen, "a token did not rise")?;
             ensure(old.state() != new.state(), "a work was given a second holder")?;
         }
@@ -113,7 +129,7 @@ impl Model {
         }
         match new.job() {
             Some(kept) if new.token != old.token && new.state() != State::Running => {
-                self.check_acceptance(key, old, new, &Job::parse(&kept.text).unwrap())
+                self.check_acceptance(key, [old, new], &Job::parse(&kept.text).unwrap(), facts)
             }
             _ => Ok(()),
         }
@@ -121,7 +137,7 @@ impl Model {
 
     fn check_early_claim(&mut self, old: &Work, new: &Work) -> Checked {
         match (&old.stage, &new.stage) {
-            (_, Stage::Running(run)) if run.mode == RunMode::Early && old.token != new.token => {
+            (_, Stage::Running(run)) if run.mode.is_early() && old.token != new.token => {
                 let Limits { rate, concurrency, ordered, .. } =
                     self.state.limits(&run.job.route.lane);
                 let is_unlimited =
@@ -130,7 +146,7 @@ impl Model {
                 let is_free = is_unlimited && is_clean && run.claim.until == Time::NEVER;
                 ensure(is_free, "a job was claimed early that must not be")
             }
-            (Stage::Running(run), _) if run.mode == RunMode::Early => {
+            (Stage::Running(run), _) if run.mode.is_early() => {
                 self.free_deaths += usize::from(new.history().crashed_run == Some(old.token));
                 ensure(new.history().crashes == 0, "a job that was claimed early was blamed")
             }
@@ -138,7 +154,13 @@ impl Model {
         }
     }
 
-    fn check_acceptance(&mut self, key: Key, old: &Work, new: &Work, job: &Job) -> Checked {
+    fn check_acceptance(
+        &mut self,
+        key: Key,
+        [old, new]: [&Work; 2],
+        job: &Job,
+        facts: &Facts,
+    ) -> Checked {
         let replaces =
             job.replace == Some(true) && matches!(old.state(), State::Queued | State::Held);
         ensure(!old.state().is_under_way() || replaces, "an unfinished work was accepted again")?;
@@ -147,6 +169,12 @@ impl Model {
             return Ok(());
         }
         self.tickets.insert((key, new.token));
+        if let Some(call) = job.payload.as_ref().map(|payload| payload.decode().unwrap()) {
+            let may_be_replay = old.state() == State::Dead && facts.disturbed.contains(&key);
+            let is_excused =
+                may_be_replay || facts.resent_unnumbered.contains(&call) || facts.may_lose_receipts;
+            ensure(self.accepted_calls.insert(call) || is_excused, "a call was applied twice")?;
+        }
         if let Some(id) = job.url.strip_prefix(CALLBACK) {
             let (number, flow) = self.state.flows().find(|(_, flow)| *flow.id == *id).unwrap();
             let has_ended = |member: &Member| matches!(member.step, Step::Done(_) | Step::Dead(_));

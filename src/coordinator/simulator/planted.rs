@@ -11,14 +11,19 @@ pub(crate) enum Planted {
     ExpireUnheard,
     CopyWithoutRoom,
     BelieveFalseZero,
+    DropSequence,
+    RetriesLast,
+    AckGatedEarly,
 }
 
 thread_local!(static PLANTED: Cell<Option<Planted>> = const { Cell::new(None) });
 
 impl Planted {
-    /// For the rest of this thread, which is one test.
-    pub(super) fn plant(self) {
+    pub(super) fn during<T>(self, run: impl FnOnce() -> T) -> T {
         PLANTED.set(Some(self));
+        let outcome = run();
+        PLANTED.set(None);
+        outcome
     }
 
     pub fn is_in(self) -> bool {

@@ -2,7 +2,7 @@
 
 use super::reader::Rows;
 use crate::{
-    coordinator::store::{Change, Flow, Lane, Limits, Member, Name, RowId, Stage, Work},
+    coordinator::store::{Change, Flow, Lane, Limits, Member, Name, Route, RowId, Stage, Work},
     protocol::{FlowState, Key, State, Time, Token},
 };
 
@@ -45,6 +45,14 @@ impl Snapshot {
             && !has_breaker
     }
 
+    /// Whether neither a pause nor a breaker holds these jobs.
+    pub fn is_open(&self, Route { lane, queue }: &Route, now: Time) -> bool {
+        let breaker = self.rows.get(&RowId::Breaker((lane.clone(), queue.clone())));
+        let is_broken =
+            matches!(breaker, Some(Change::Breaker(_, Some(it))) if it.paused_until > Some(now));
+        self.paused_until(lane) <= now && !is_broken
+    }
+
     pub fn is_in_a_cancelled_flow(&self, key: Key) -> bool {
         let mut cancelled = self.flows().filter(|(_, flow)| flow.state == FlowState::Cancelled);
         cancelled
@@ -80,6 +88,14 @@ impl Snapshot {
             ]
         });
         lanes.filter(|other| *other == Some(lane)).count()
+    }
+
+    /// The lane's rows, one on each line.
+    pub fn describe(&self, lane: &Name) -> String {
+        let works =
+            self.works().filter(|(_, it)| it.job().is_some_and(|it| it.route.lane == *lane));
+        let works = works.map(|(_, work)| format!("{work:?}\n")).collect::<String>();
+        format!("{works}{:?}\n{:?}", self.lane(lane), self.lane("*"))
     }
 
     pub fn lane(&self, lane: &str) -> Option<&Lane> {

@@ -3,8 +3,10 @@
 use serde_json::{Value, json};
 
 use super::{World, caller::Caller};
-use crate::{coordinator::store::Change, protocol::Span};
+use crate::{coordinator::store::Change, protocol::Json};
 
+pub(super) const WORK_QUEUE: &str = "warrener.work.default";
+pub(super) const GATE: &str = "g";
 pub(super) const OWN_QUEUE: &str = "own";
 /// A callback's `url` is this and its flow's id, and a schedule's is that and its name.
 pub(super) const CALLBACK: &str = "callback:";
@@ -13,36 +15,6 @@ const LANES: [&str; 3] = ["a.test", "b.test", "c.test"];
 const WORKS: usize = 24;
 /// Only these are ever cancelled, or said to be done by a stranger.
 const DISTURBED_WORKS: usize = 6;
-
-/// What kind of run a seed makes.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Profile {
-    /// One round in this many has a fault. With `None`, none has.
-    pub fault_odds: Option<u32>,
-    /// It begins with backlogs in several lanes, which take its workers a while.
-    pub has_floods: bool,
-    /// With results that are large beside it.
-    pub has_small_store: bool,
-    has_short_queued_for: bool,
-}
-
-impl Profile {
-    pub fn of(seed: u64) -> Profile {
-        let fault_odds = [None, Some(200), Some(40), Some(10)][(seed % 4) as usize];
-        // A run with floods takes six times as long as another.
-        let has_floods = seed.is_multiple_of(21);
-        let [has_small_store, has_short_queued_for] = [1, 2].map(|it| seed % 7 == it);
-        Profile { fault_odds, has_floods, has_small_store, has_short_queued_for }
-    }
-
-    pub fn max_stored_bytes(self) -> u64 {
-        if self.has_small_store { 8_000 } else { 1 << 30 }
-    }
-
-    pub fn queued_for(self) -> Span {
-        Span::seconds(if self.has_short_queued_for { 3 } else { 300 })
-    }
-}
 
 pub(super) fn flood(caller: &mut Caller, world: &World) {
     let lanes = [
@@ -70,7 +42,12 @@ pub(super) fn make_call(caller: &mut Caller, world: &mut World) {
             let urls = [(); 3].map(|()| url(WORKS, world));
             json!({"op": "submit_urls", "shared": {"backoff": 0.1, "attempts": 3, "fresh_for": 1}, "urls": urls})
         }
-        1..16 => json!({"op": "submit", "job": job(WORKS, world), "wait": 3}),
+        1..16 => {
+            // Its payload tells this call from any other.
+            let mut job = job(WORKS, world);
+            job["payload"] = world.broker.new_id().into();
+            json!({"op": "submit", "job": job, "wait": 3})
+        }
         16..24 => {
             let job = json!({"url": url(WORKS, world), "queue": OWN_QUEUE, "fresh_for": world.rng.u8(..2)});
             json!({"op": "request", "job": job, "wait": world.rng.choice([0, 1, 30])})
@@ -103,6 +80,25 @@ pub(super) fn make_call(caller: &mut Caller, world: &mut World) {
         }
     };
     caller.call(world.now, call);
+}
+
+pub(super) fn add_gate(caller: &mut Caller, world: &World) {
+    caller.call(world.now, json!({"op": "add_gate", "name": GATE, "to": "out"}));
+}
+
+/// Publishes to the gate, once that exists. One message in four is the twin of the one before.
+pub(super) fn publish_to_gate(world: &mut World) {
+    let is_twin = world.one_in(4);
+    let lane = world.one_in(5).then_some(LANES[0]);
+    let delay = world.one_in(5).then_some(0.5);
+    let Some(gate) = &mut world.broker.gate else { return };
+    let job = gate.waiting.back().filter(|_| is_twin).cloned().unwrap_or_else(|| {
+        let identity = format!("message:{}", gate.published.len());
+        gate.published.push((identity.clone(), lane.is_none() && delay.is_none()));
+        let (worker, queue) = (format!("gate.{GATE}"), format!("warrener.gate.{GATE}"));
+        Json::of(&json!({"url": identity, "worker": worker, "queue": queue, "lane": lane, "delay": delay}))
+    });
+    gate.waiting.push_back(job);
 }
 
 /// Ends all that would otherwise go on for ever.
@@ -142,6 +138,9 @@ fn job(among: usize, world: &mut World) -> Value {
     ];
     for (option, value) in options.into_iter().filter(|_| world.one_in(6)) {
         job[option] = value;
+    }
+    if world.profile.has_deadlines {
+        job["run_for"] = 1.into();
     }
     job
 }

@@ -169,6 +169,9 @@ impl Backlog {
         };
         let new = first(false).into_iter().chain(frontier.first_new(route)).min();
         let last_was_retry = self.line(&route.queue)?.last_was_retry;
+        #[cfg(test)]
+        let last_was_retry =
+            last_was_retry || crate::coordinator::simulator::Planted::RetriesLast.is_in();
         let in_turn = if last_was_retry { [new, first(true)] } else { [first(true), new] };
         in_turn.into_iter().flatten().min_by_key(|(priority, ..)| *priority).map(|(.., key)| key)
     }

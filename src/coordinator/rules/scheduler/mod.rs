@@ -152,7 +152,7 @@ impl Scheduler {
             self.refresh_line(cx, route);
             // A new job makes no room for others.
             if routes[0] == Some(route) {
-                self.offer_room(cx, &route.lane);
+                self.pass_on_room(cx, route);
             }
             self.prune(&route.lane);
             self.queues
@@ -270,6 +270,14 @@ impl Scheduler {
     fn wake_line(&mut self, cx: &Context, lane: &Name, queue: Name) {
         self.refresh_line(cx, &Route { queue: queue.clone(), lane: lane.clone() });
         self.wake_queue(&queue);
+    }
+
+    /// A job of this line has moved on, which may leave room for the lane's other lines.
+    fn pass_on_room(&mut self, cx: &Context, route: &Route) {
+        let lines = self.lanes.get(&route.lane).map_or(&[][..], |backlog| &backlog.lines);
+        if lines.iter().any(|line| line.queue != route.queue) {
+            self.wake_for_room(cx, &route.lane);
+        }
     }
 
     /// The lane's rate allows another job, or room that it kept for one line is free again.

@@ -275,9 +275,12 @@ impl Script {
 
     fn deliver_to_reader(&mut self) {
         let Some(reader) = &mut self.reader else { return };
-        let mut messages = Vec::new();
+        let (mut messages, queue) = (Vec::new(), reader.queue.clone());
+        let is_in_queue =
+            |job: &Value| queue.ends_with(job["worker"].as_str().unwrap_or("default"));
         while reader.unacked.len() < reader.prefetch
-            && let Some(job) = self.queue.pop_front()
+            && let Some(at) = self.queue.iter().position(is_in_queue)
+            && let Some(job) = self.queue.remove(at)
         {
             reader.last_tag += 1;
             messages.push(QueuedMessage { tag: reader.last_tag, job: Some(Json::of(&job)) });

@@ -262,3 +262,17 @@ fn the_status_names_a_kind_whose_jobs_nobody_takes() {
     script.wait("2m");
     assert_eq!(json!(script.rules.overview().unserved).to_string().matches("mial").count(), 1);
 }
+
+#[test]
+fn a_kinds_last_job_leaves_its_slot_to_another_kind() {
+    for limits in [json!({"concurrency": 1}), json!({"ordered": true})] {
+        let mut script = taken_from();
+        script.limit("l", limits);
+        script.fill("l", 1);
+        let run = script.take("w", 1).remove(0);
+        script.submit(json!({"url": "a", "lane": "l", "worker": "other"}));
+        assert!(script.queue.is_empty());
+        script.report(&run, json!({"op": "done"}));
+        assert_eq!(script.work_off().len(), 1);
+    }
+}

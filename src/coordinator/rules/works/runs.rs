@@ -126,6 +126,8 @@ impl Works {
         if let Stage::Running(run) = work.stage.clone()
             && work.token == token
         {
+            // The answer may have been a repeat of one that did arrive.
+            self.cx.notify_revoked(&run.claim.caller, key, token, "unreachable");
             self.undo_run(key, work, *run);
         }
     }

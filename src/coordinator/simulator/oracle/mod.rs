@@ -11,8 +11,8 @@ use super::{
     caller::PREFETCH,
     facts::Facts,
     model::Model,
+    profile::Profile,
     reader::{Reader, Turn},
-    workload::Profile,
 };
 use crate::{
     coordinator::{
@@ -57,7 +57,11 @@ pub(super) struct Oracle {
 
 impl Oracle {
     pub fn new(profile: Profile) -> Oracle {
-        let facts = Facts { queued_for: profile.queued_for(), ..Facts::default() };
+        let facts = Facts {
+            queued_for: profile.queued_for(),
+            may_lose_receipts: profile.has_small_store,
+            ..Facts::default()
+        };
         Oracle { facts, profile, ..Oracle::default() }
     }
 
@@ -145,10 +149,13 @@ impl Oracle {
             return;
         }
         for answer in answers(&reply.body.clone().into_bytes()) {
+            let holds =
+                |key, token| self.model.claims.get(&token) == Some(&(key, reply.to.clone()));
             let is_true = match (answer.key, answer.token) {
-                (Some(key), Some(token)) => {
-                    self.model.claims.get(&token) == Some(&(key, reply.to.clone()))
+                _ if let Some(runs) = &answer.runs => {
+                    reply.exchange.is_some() && runs.iter().all(|run| holds(run.key, run.token))
                 }
+                (Some(key), Some(token)) => holds(key, token),
                 (Some(key), None)
                     if answer.status == Status::Accepted && answer.state.is_none() =>
                 {
@@ -159,6 +166,17 @@ impl Oracle {
             if !is_true {
                 self.breach(format!("an answer is not in the journal: {answer:?}"));
             }
+        }
+    }
+
+    /// A submit is never told that it is its own duplicate.
+    pub fn check_refusal(&mut self, call: u64) {
+        let is_excused =
+            self.facts.resent_unnumbered.contains(&call) || self.facts.may_lose_receipts;
+        if self.model.accepted_calls.contains(&call) && !is_excused {
+            self.breach(format!(
+                "a call was applied twice: {call} was accepted, and answered `duplicate`"
+            ));
         }
     }
 
@@ -188,7 +206,9 @@ impl Oracle {
             }
             Stage::Held(held) if held.until.is_none() => {
                 let is_starved = self.is_starved(&held.job.route.lane, work.since, now);
-                is_starved.then(|| format!("a lane starves: {work:#?}"))
+                is_starved.then(|| {
+                    format!("a lane starves:\n{}", self.model.state.describe(&held.job.route.lane))
+                })
             }
             _ => None,
         });
@@ -266,11 +286,16 @@ impl Oracle {
     }
 
     /// What a run has been through.
-    pub fn tally(&self) -> [(&'static str, usize); 15] {
+    pub fn tally(&self, broker: &Broker) -> [(&'static str, usize); 20] {
         let model = &self.model;
         [
             ("claims", model.claims.len()),
             ("accepted jobs", model.tickets.len()),
+            ("taken runs", model.taken_runs),
+            ("jobs read back", self.facts.read_back),
+            ("returned runs", self.facts.returned.len()),
+            ("reconnects", self.facts.reconnects),
+            ("gated messages", broker.gate.as_ref().map_or(0, |gate| gate.passed.len())),
             ("callbacks", model.callbacks.len()),
             ("ticks", model.ticks.len()),
             ("takeovers", self.reader.last.epoch as usize),
@@ -287,7 +312,11 @@ impl Oracle {
         ]
     }
 
-    pub fn check_ending(&mut self) {
+    pub fn check_ending(&mut self, broker: &Broker) {
+        let has_had_faults = self.profile.fault_odds.is_some();
+        if let Some(Err(breach)) = broker.gate.as_ref().map(|gate| gate.check(has_had_faults)) {
+            self.breach(breach);
+        }
         let finished =
             self.model.state.flows().filter(|(_, flow)| flow.state == FlowState::Finished);
         let finished: BTreeSet<String> = finished.map(|(_, flow)| flow.id.to_string()).collect();

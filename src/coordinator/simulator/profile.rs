@@ -1,0 +1,52 @@
+//! What kind of run a seed makes.
+
+use super::faults::Fault;
+use crate::protocol::Span;
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Profile {
+    /// One round in this many has a fault. With `None`, none has.
+    pub fault_odds: Option<u32>,
+    /// If there are any, no other faults strike.
+    pub only_faults: &'static [Fault],
+    /// How many of the three workers say `take`. The others consume queues, and say `start`.
+    pub takers: usize,
+    /// It begins with backlogs in several lanes, which take its workers a while.
+    pub has_floods: bool,
+    /// With results that are large beside it.
+    pub has_small_store: bool,
+    pub has_short_queued_for: bool,
+    /// Every job has a `run_for`.
+    pub has_deadlines: bool,
+    /// `--no-fairness`.
+    pub is_unfair: bool,
+}
+
+impl Profile {
+    pub fn of(seed: u64) -> Profile {
+        let [has_small_store, has_short_queued_for, is_unfair] = [1, 2, 3].map(|it| seed % 7 == it);
+        Profile {
+            fault_odds: [None, Some(200), Some(40), Some(10)][(seed % 4) as usize],
+            takers: [3, 0, 3, 1, 2][(seed % 5) as usize],
+            // A run with floods takes six times as long as another.
+            has_floods: seed.is_multiple_of(21),
+            has_small_store,
+            has_short_queued_for,
+            is_unfair,
+            ..Profile::default()
+        }
+    }
+
+    /// A run in which these faults strike in one round of `odds`.
+    pub fn struck_by(only_faults: &'static [Fault], odds: u32) -> Profile {
+        Profile { fault_odds: Some(odds), only_faults, ..Profile::default() }
+    }
+
+    pub fn max_stored_bytes(self) -> u64 {
+        if self.has_small_store { 8_000 } else { 1 << 30 }
+    }
+
+    pub fn queued_for(self) -> Span {
+        Span::seconds(if self.has_short_queued_for { 3 } else { 300 })
+    }
+}
