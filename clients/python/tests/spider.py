@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from pathlib import Path
 from typing import ClassVar
 
@@ -32,6 +33,10 @@ class Site(scrapy.Spider):
         item = {"url": response.url, "via": via, "process": os.getpid()}
         # So that processes would not choose the same columns.
         yield dict(reversed(item.items())) if self.settings["USER_AGENT"] == "second" else item
+        if response.url.endswith("/blocking.html"):
+            (marker := Path(self.settings["LOG_FILE"]).with_name("blocked")).touch()
+            while marker.exists():
+                time.sleep(0.02)
         if response.url.endswith("/unexportable.html"):
             yield {"url": response.url, "via": via, "key": {(1, 2): 3}}
         if response.url.endswith("/unparsable.html"):

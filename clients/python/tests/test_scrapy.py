@@ -1,3 +1,4 @@
+import asyncio
 import csv
 import json
 import sys
@@ -17,7 +18,7 @@ from scrapy.utils.request import RequestFingerprinter
 from crawls import PAGES, command, crawl, feed, scraped, serving, visits
 from support import eventually, exit_status, reaches
 from warrener import Job
-from warrener.scrapy import Addon, _feeds, _requests
+from warrener.scrapy import Addon, _capacity, _feeds, _requests
 
 # Scrapy does not count a start request as seen, so a link to it is followed once.
 START = "/0.html"
@@ -245,6 +246,28 @@ async def test_a_pause_stops_the_requests_that_wait_in_a_process(warren, client,
     await client.resume(site.lane)
     assert await exit_status(process) == 0
     assert visits(site) == Counter([START, *pages])
+
+
+async def test_a_request_that_a_blocked_process_claimed_does_not_go_out_late(warren, client, site):
+    async def has(state, count):
+        return (await client.stats())[state] == count
+
+    site.links, blocked = {}, warren.folder / "blocked"
+    with serving() as other:
+        await client.pause(site.lane)
+        starts = f"start={site.url}/late.html {other.url}/blocking.html"
+        process = crawl(warren, site, "only", "-a", starts, DOWNLOAD_DELAY=0.1)
+        await eventually(blocked.exists)
+        await client.resume(site.lane)
+        await eventually(lambda: has("running", 2))
+        await client.pause(site.lane)
+        await asyncio.sleep(_capacity._WAIT_SECONDS)
+        blocked.unlink()
+        await eventually(lambda: has("held", 1))
+    assert not site.visits
+    await client.resume(site.lane)
+    assert await exit_status(process) == 0
+    assert visits(site) == {"/late.html": 1}
 
 
 async def test_a_host_that_hangs_does_not_stop_the_others(warren, site):

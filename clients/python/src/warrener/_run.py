@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from datetime import timedelta
@@ -36,6 +37,7 @@ class Run:
     """One run of a job."""
 
     def __init__(self, client: "Client", job: Fields, start: Fields) -> None:
+        self._arrived = time.monotonic()
         self.client = client
         """The worker's client, to submit more jobs with."""
         self.url: str = job["url"]

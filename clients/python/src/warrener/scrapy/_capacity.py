@@ -19,9 +19,9 @@ from scrapy.utils.httpobj import urlparse_cached
 from ._limits import Limits
 from ._page import Page
 
-WAIT_SECONDS = 0.25
-"""The longest that a claimed request may wait for room in the downloader."""
-
+# The longest that a claimed request may wait for room in the downloader.
+_WAIT_SECONDS = 0.25
+_SHORTEST_WAIT_SECONDS = 0.05
 # Scrapy has no signal for the end of a delay, of a pause, or of a backlog of responses.
 _POLL_SECONDS = 0.02
 # Pages that wait for a busy host leave room for this many more, so that other hosts are reached.
@@ -68,9 +68,17 @@ class Capacity:
             self._answer(page, False)
             self._vacate(page.request)
 
-    async def reserve(self, page: Page) -> bool:
+    def deadline(self, page: Page, claimed_at: float) -> float:
+        """When the page must go back if it has not been sent."""
+        if not (delay := self._limits.delay(page.lane)):
+            return time.monotonic() + _WAIT_SECONDS
+        # From its claim on, the delay runs until another process may send the host's next request.
+        spare = delay * (1 - _LOCAL_SHARE_OF_DELAY)
+        return claimed_at + min(max(spare, _SHORTEST_WAIT_SECONDS), _WAIT_SECONDS)
+
+    async def reserve(self, page: Page, deadline: float) -> bool:
         """Waits until the page's request can be sent. False if that takes too long."""
-        if self._is_closed:
+        if self._is_closed or (seconds := deadline - time.monotonic()) < 0:
             return False
         waiter: asyncio.Future[bool] = asyncio.Future()
         self._waiters[page] = waiter
@@ -78,7 +86,7 @@ class Capacity:
         if waiter.done():
             self._most_waiters = _WAITERS_PER_DOWNLOAD * self._concurrency
             return waiter.result()
-        timer = waiter.get_loop().call_later(WAIT_SECONDS, self._answer, page, False)
+        timer = waiter.get_loop().call_later(seconds, self._answer, page, False)
         try:
             if not (is_reserved := await waiter):
                 self._most_waiters = max(self._most_waiters - 0.5, 1)
@@ -107,7 +115,7 @@ class Capacity:
         if engine.needs_backout() and not engine.downloader.needs_backout():
             return 0
         # A claim takes a round trip, so the next ones are made while downloads are ending quickly.
-        while self._recent_ends and self._recent_ends[0] < time.monotonic() - WAIT_SECONDS:
+        while self._recent_ends and self._recent_ends[0] < time.monotonic() - _WAIT_SECONDS:
             self._recent_ends.popleft()
         # Claimed ahead, a request could go out too close to its host's next one.
         ahead = 0 if self._limits.has_delays() else len(self._recent_ends)

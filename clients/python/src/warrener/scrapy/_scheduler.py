@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import time
 from collections import OrderedDict, deque
 from typing import Any, NoReturn, Self
 
@@ -20,7 +21,7 @@ from .._refusals import Refused
 from .._run import Outcome, Run
 from .._worker import MOST_CONCURRENCY, Worker
 from . import _crawl, _engine, _feeds, _requests
-from ._capacity import WAIT_SECONDS, Capacity
+from ._capacity import Capacity
 from ._crawl import Crawl
 from ._feeds import Feeds
 from ._frontier import Frontier
@@ -199,8 +200,8 @@ class Scheduler(BaseScheduler):
                     await self._limits.send([page.lane])
             except Error:
                 return Outcome.released()
-            deadline = self._loop.time() + WAIT_SECONDS
-            if not await self._capacity.reserve(page) or self._is_closing:
+            deadline = self._capacity.deadline(page, run._arrived)
+            if not await self._capacity.reserve(page, deadline) or self._is_closing:
                 return Outcome.released()
             return await self._fetch(page, deadline)
 
@@ -208,7 +209,7 @@ class Scheduler(BaseScheduler):
         self._pages.add(page.request, page)
         self._ready.append(page.request)
         _engine.wake(self._crawler)
-        timer = self._loop.call_at(deadline, self._give_back_if_waiting, page)
+        timer = self._loop.call_later(deadline - time.monotonic(), self._give_back_if_waiting, page)
         try:
             await page.ended.wait()
             return await self._outcome(page)
