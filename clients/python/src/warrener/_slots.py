@@ -22,6 +22,8 @@ GRACE_SECONDS = 3
 # A job that several workers died on runs alone, so that its next crash hits no other.
 _CRASHES_TO_RUN_ALONE = 2
 _SLOW_RUN_SECONDS = 1.0
+# While jobs wait for a slot, reports are gathered this long. A message costs more than a short job.
+_GATHER_SECONDS = 0.003
 
 
 @dataclass(eq=False, slots=True)
@@ -50,6 +52,7 @@ class Slots:
         self._caller, self._handler = caller, handler
         self._waiting: deque[Claimed] = deque()
         self._running: set[Claimed] = set()
+        self._unreported: list[tuple[Claimed, Outcome]] = []
         self._reporting = 0
         self._suspect: Claimed | None = None
 
@@ -145,17 +148,27 @@ class Slots:
         self._begin_next()
 
     def _report(self, claimed: Claimed, outcome: Outcome) -> None:
-        def on_end(answer: asyncio.Future[Fields]) -> None:
-            self._reporting -= 1
-            if claimed.on_reported:
-                claimed.on_reported(answer)
-            if claimed is self._suspect:
-                self._suspect = None
-            if not self._reporting:
-                self._begin_next()
-                self.changed.notify()
-
         self._reporting += 1
-        # First, so that the next `take` is made in time to share the report's message.
+        self._unreported.append((claimed, outcome))
+        # First, so that the next `take` is made in time to share the reports' message.
         self.changed.notify()
-        send_report(self._caller, claimed.job, claimed.text, claimed.run, outcome, on_end)
+        if not self._waiting:
+            self._send_reports()
+        elif len(self._unreported) == 1:
+            asyncio.get_running_loop().call_later(_GATHER_SECONDS, self._send_reports)
+
+    def _send_reports(self) -> None:
+        unreported, self._unreported = self._unreported, []
+        for claimed, outcome in unreported:
+            on_end = functools.partial(self._on_reported, claimed)
+            send_report(self._caller, claimed.job, claimed.text, claimed.run, outcome, on_end)
+
+    def _on_reported(self, claimed: Claimed, answer: asyncio.Future[Fields]) -> None:
+        self._reporting -= 1
+        if claimed.on_reported:
+            claimed.on_reported(answer)
+        if claimed is self._suspect:
+            self._suspect = None
+        if not self._reporting:
+            self._begin_next()
+            self.changed.notify()

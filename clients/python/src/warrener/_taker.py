@@ -29,7 +29,7 @@ class Taker:
         self.limit: int | None = None
         """If set, the most jobs to have in hand for now. None is then claimed early."""
         self._client, self._caller, self._worker = client, client._caller, worker
-        self._slots = slots
+        self._slots, self._was_unbound = slots, False
         # How many jobs had ended when the coordinator last had none to give early.
         self._refused_early_at = -1
 
@@ -37,7 +37,7 @@ class Taker:
         await self._caller.bind(self._worker)
 
     async def run(self) -> None:
-        """Until the worker closes. Raises `Lost` if it must be opened again."""
+        """Until the worker closes, or it must be opened again: after a pause, if it raises."""
         slots = self._slots
         while True:
             await slots.changed.until(lambda: not slots.is_open or any(self._wanted()))
@@ -45,8 +45,12 @@ class Taker:
                 return
             try:
                 await self._take(*self._wanted())
+                self._was_unbound = False
             except Refused as refusal:
                 if refusal.code == "not_bound":
+                    if not self._was_unbound:
+                        self._was_unbound = True
+                        return
                     raise Lost("its reply queue is not bound to its kind's exchange") from None
                 if refusal.code != "full":
                     raise
