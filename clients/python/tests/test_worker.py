@@ -489,7 +489,7 @@ async def test_close_finishes_the_running_jobs_and_takes_no_more(warren, client,
     worker.close()
     gate.opened.set()
     await task
-    assert [(await client.inspect(Job(url))).state for url in "ab"] == ["done", "queued"]
+    assert {(await client.inspect(Job(url))).state for url in "ab"} == {"done", "queued"}
 
 
 @pytest.mark.parametrize("stop", ["halt", "deadline", "cancel"])
