@@ -92,7 +92,7 @@ async def test_a_guide_does_what_it_shows(vacant, shell, name):
     ports = dict(zip(shown, sorted(free), strict=True))
     page = PRACTICE_PORT.sub(lambda port: str(ports[port[0]]), page)
     page = page.replace("amqp://localhost", vacant.node.url)
-    page = page.replace("warrener.gate.", f"{vacant.namespace}.gate.")
+    page = re.sub(r"warrener(?=\.(gate|work)\.)", vacant.namespace, page)
 
     files, steps = guide.files(page), guide.steps(page)
     for file, text in files.items():
