@@ -12,7 +12,7 @@ use crate::{
         },
         store::Name,
     },
-    protocol::{Job, Json, Refusal},
+    protocol::{Job, Json, Refusal, depth, limits},
 };
 
 /// By queue. A consumer's prefetch bounds each.
@@ -81,6 +81,9 @@ fn read(works: &Works, queue: &Name, job: Option<Json>) -> Result<Given, Refusal
     let mut given =
         Given::parse(job.ok_or_else(|| Refusal::bad("it is not JSON, or is too large"))?)?;
     given.check(&works.cx, true)?;
+    if depth(given.text.text()) >= limits::DEPTH {
+        return Err(Refusal::too_large("a job is nested at most 63 deep"));
+    }
     if !given.can_be_published() || given.route(&works.cx).queue != *queue {
         let named = Job::amend(&given.text, &["queue"], &[("queue", Json::of(&**queue).text())]);
         given = Given::parse(named)?;
