@@ -28,7 +28,7 @@ pub(crate) struct Works {
 }
 
 #[derive(Serialize)]
-struct Outcome {
+struct AnswerLine {
     #[serde(flatten)]
     answer: Answer,
     url: String,
@@ -74,7 +74,8 @@ impl Works {
                 let url = summary(job).url;
                 let (effect, failure) = effect(answer.work_state().unwrap_or(State::Absent));
                 let words = format!("{url}: {effect}");
-                progress.suspended(|| Output::new(global).say(&Outcome { answer, url }, words))?;
+                progress
+                    .suspended(|| Output::new(global).say(&AnswerLine { answer, url }, words))?;
                 if let Some(cause) = failure {
                     report_line(*line, cause);
                 }

@@ -92,10 +92,8 @@ impl Client {
                 return Err(Refusal::bad(message).into());
             }
         }
-        let mut call = change.into_call(lane.into());
-        if let Call::Limit { advisory, .. } = &mut call {
-            *advisory = is_advisory.then_some(true);
-        }
+        let (advisory, change) = (is_advisory.then_some(true), Box::new(change));
+        let call = Call::Limit { lane: lane.into(), advisory, change };
         self.call_ok(call).await.map(drop)
     }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::{Serialize, Serializer, ser::SerializeMap};
 
 use super::{
-    JobFilter, Json, Key, LaneFilter, Refusal, Setting, Span, Token, clip,
+    JobFilter, Json, Key, LaneFilter, LimitChange, Refusal, Span, Token, clip,
     fields::{Field, Fields},
     json::Text,
 };
@@ -16,47 +16,17 @@ pub(crate) struct Named<'a> {
     pub call_id: Option<&'a str>,
 }
 
-/// What a `limit` call changes. By default, nothing.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) struct LimitChange {
-    pub rate: Setting<f64>,
-    pub concurrency: Setting<u32>,
-    pub weight: Setting<u32>,
-    pub burst: Setting<f64>,
-    pub ordered: Setting<bool>,
-    pub budget: Setting<u64>,
-    pub budget_for: Setting<Span>,
-}
-
-impl LimitChange {
-    pub fn into_call(self, lane: String) -> Call {
-        let LimitChange { rate, concurrency, weight, burst, ordered, budget, budget_for } = self;
-        let advisory = None;
-        Call::Limit {
-            lane,
-            rate,
-            concurrency,
-            weight,
-            burst,
-            ordered,
-            budget,
-            budget_for,
-            advisory,
-        }
-    }
-}
-
 /// The field's name on the wire, where `for` is no keyword.
 fn wire(field: &'static str) -> &'static str {
     field.strip_prefix("r#").unwrap_or(field)
 }
 
 macro_rules! calls {
-    ($($op:literal => $Call:ident { $($field:ident: $type:ty),* $(; $filter:ident: $Filter:ty)? })*) => {
+    ($($op:literal => $Call:ident { $($field:ident: $type:ty),* $(; $group:ident: $Group:ty)? })*) => {
         /// A call whose shape is right. Its jobs are still text: see [`Job::parse`](super::Job::parse).
         #[derive(Clone, Debug, PartialEq)]
         pub(crate) enum Call {
-            $($Call { $($field: $type,)* $($filter: Box<$Filter>)? },)*
+            $($Call { $($field: $type,)* $($group: Box<$Group>)? },)*
         }
 
         impl Call {
@@ -71,9 +41,9 @@ macro_rules! calls {
                     $($op => {
                         let call = Call::$Call {
                             $($field: fields.take($op, wire(stringify!($field)))?,)*
-                            $($filter: <$Filter>::take($op, &mut fields)?)?
+                            $($group: <$Group>::take($op, &mut fields)?)?
                         };
-                        fields.finish($op, &[&[$(wire(stringify!($field))),*], $(<$Filter>::NAMES)?])?;
+                        fields.finish($op, &[&[$(wire(stringify!($field))),*], $(<$Group>::NAMES)?])?;
                         Ok(call)
                     })*
                     _ => Err(Refusal::bad(format!(
@@ -89,17 +59,17 @@ macro_rules! calls {
                 $(
                     schema.call($op);
                     $(schema.field::<$type>(wire(stringify!($field)));)*
-                    $(<$Filter>::describe(schema);)?
+                    $(<$Group>::describe(schema);)?
                 )*
             }
 
             fn write_fields<M: SerializeMap>(&self, map: &mut M) -> Result<(), M::Error> {
                 match self {
-                    $(Call::$Call { $($field,)* $($filter)? } => {
+                    $(Call::$Call { $($field,)* $($group)? } => {
                         $(if !$field.is_omitted() {
                             map.serialize_entry(wire(stringify!($field)), $field)?;
                         })*
-                        $($filter.write(map)?;)?
+                        $($group.write(map)?;)?
                     })*
                 }
                 Ok(())
@@ -136,11 +106,7 @@ calls! {
     "submit_urls" => SubmitUrls { shared: Json, urls: Arc<[String]> }
     "done_urls" => DoneUrls { shared: Json, urls: Arc<[String]> }
 
-    "limit" => Limit {
-        lane: String, rate: Setting<f64>, concurrency: Setting<u32>, weight: Setting<u32>,
-        burst: Setting<f64>, ordered: Setting<bool>, budget: Setting<u64>,
-        budget_for: Setting<Span>, advisory: Option<bool>
-    }
+    "limit" => Limit { lane: String, advisory: Option<bool>; change: LimitChange }
     "pause" => Pause { lane: Option<String>, worker: Option<String>, r#for: Option<Span> }
     "resume" => Resume { lane: Option<String>, worker: Option<String> }
     "cancel_lane" => CancelLane { lane: String }

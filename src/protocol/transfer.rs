@@ -7,7 +7,7 @@
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
-use super::{FlowState, Json, Key, Span, State, Time, Token, gate, listing::Attempt};
+use super::{FlowState, Json, Key, Limits, Span, State, Time, Token, gate, listing::Attempt};
 
 pub const VERSION: u32 = 1;
 
@@ -22,7 +22,7 @@ pub enum Step {
     Borrowed { queue: String, jobs: Vec<String>, after: Option<String> },
     /// A page of [`Entry`], for those of these works that are not absent.
     Works { keys: Vec<Key>, after: Option<String> },
-    /// An [`Outcome`] for each line. Lines travel as text, so that wrapping a job cannot take it
+    /// An [`LineResult`] for each line. Lines travel as text, so that wrapping a job cannot take it
     /// past the limit of depth. `from` is the namespace whose queues they name.
     Import { from: String, lines: Vec<String> },
     /// Brings an imported flow in step with its works, once those are all here.
@@ -91,13 +91,8 @@ pub struct Header {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Lane {
     pub name: String,
-    pub rate: Option<f64>,
-    pub concurrency: Option<u32>,
-    pub weight: Option<u32>,
-    pub burst: Option<f64>,
-    pub ordered: Option<bool>,
-    pub budget: Option<u64>,
-    pub budget_for: Option<Span>,
+    #[serde(flatten, serialize_with = "Limits::serialize_set")]
+    pub limits: Limits,
     pub advisory_rate: Option<f64>,
     pub advisory_concurrency: Option<u32>,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -214,7 +209,7 @@ pub struct Work {
 /// What became of an imported line.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Outcome {
+pub enum LineResult {
     Imported,
     /// The namespace has it already, and keeps its own.
     Known,

@@ -25,10 +25,14 @@ pub(super) async fn check(Target { broker, namespace }: &Target) -> Result<Vec<F
     if findings.is_empty() { Finding::ok("every limit can be kept").alone() } else { Ok(findings) }
 }
 
-fn judge(Lane { lane, warning, behind, .. }: Lane) -> Option<Finding> {
+fn judge(Lane { lane, warning, behind, paused, paused_queues, .. }: Lane) -> Option<Finding> {
+    // Where the whole lane is paused, its first job is not what holds it up.
+    let paused = paused && paused_queues.is_none();
     let Some(warning) = warning else {
         // A job that runs, or waits only for a worker or a limit, is the lane at work.
-        let first = behind.filter(|first| first.until.is_some())?;
+        let is_paused = |reason: &Option<String>| reason.as_deref() == Some("paused");
+        let first =
+            behind.filter(|first| first.until.is_some() || is_paused(&first.reason) && !paused)?;
         let cause = format!("{lane}: its jobs wait in order behind {}", first_job(&first));
         return Some(Finding::warning(cause, "wait for that job, or cancel it"));
     };

@@ -12,7 +12,7 @@ use crate::{
     },
     protocol::{
         FlowState, Job, Json, Namespace, Span, State,
-        transfer::{Entry, Outcome, VERSION, Work},
+        transfer::{Entry, LineResult, VERSION, Work},
     },
 };
 
@@ -58,7 +58,7 @@ impl Import<'_> {
         let mut outcomes = self.coordinator.import(&self.from, texts).await?.into_iter();
         for (number, text) in lines {
             let outcome =
-                text.map_or_else(|cause| Some(Outcome::Refused(cause)), |_| outcomes.next());
+                text.map_or_else(|cause| Some(LineResult::Refused(cause)), |_| outcomes.next());
             if let Some(cause) = outcome.and_then(|outcome| self.tally.count(outcome)) {
                 (self.refused)(number, &cause);
             }

@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 use crate::admin::AdminClient;
 use crate::protocol::{
     Call, Json, Namespace, limits,
-    transfer::{Drain, Outcome, Step},
+    transfer::{Drain, LineResult, Step},
 };
 
 const FLOWS_AT_ONCE: usize = 16;
@@ -40,7 +40,7 @@ impl AdminClient {
         &self,
         from: &Namespace,
         lines: Vec<String>,
-    ) -> Result<Vec<Outcome>> {
+    ) -> Result<Vec<LineResult>> {
         let (mut lines, mut outcomes) = (lines.into_iter().peekable(), Vec::new());
         while let Some(first) = lines.next() {
             let (mut bytes, mut part) = (first.len(), vec![first]);
@@ -49,7 +49,7 @@ impl AdminClient {
                 part.push(line);
             }
             let step = Step::Import { from: from.to_string(), lines: part };
-            outcomes.extend(self.step::<Outcome>(step).await?);
+            outcomes.extend(self.step::<LineResult>(step).await?);
         }
         Ok(outcomes)
     }

@@ -5,7 +5,7 @@ use std::fmt;
 use indicatif::HumanCount;
 use serde::Serialize;
 
-use crate::protocol::transfer::Outcome;
+use crate::protocol::transfer::LineResult;
 
 /// What became of the lines that a namespace was given.
 #[derive(Default, Serialize)]
@@ -19,13 +19,13 @@ pub(crate) struct Tally {
 
 impl Tally {
     /// Returns the cause of a refusal.
-    pub(super) fn count(&mut self, outcome: Outcome) -> Option<String> {
+    pub(super) fn count(&mut self, outcome: LineResult) -> Option<String> {
         match outcome {
-            Outcome::Imported => self.imported += 1,
-            Outcome::Known => self.known += 1,
-            Outcome::Expired => self.expired += 1,
-            Outcome::Jobless => self.jobless += 1,
-            Outcome::Refused(cause) => {
+            LineResult::Imported => self.imported += 1,
+            LineResult::Known => self.known += 1,
+            LineResult::Expired => self.expired += 1,
+            LineResult::Jobless => self.jobless += 1,
+            LineResult::Refused(cause) => {
                 self.failed += 1;
                 return Some(cause);
             }

@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::lanes::parse_lane;
 use crate::{
     cli::{Global, Output},
-    protocol::{LimitChange, Setting, Span},
+    protocol::{Call, LimitChange, Setting, Span},
 };
 
 /// Set a lane's rate, concurrency, weight, order or budget, across all workers
@@ -65,7 +65,7 @@ pub(crate) struct Args {
 impl Args {
     pub(super) async fn run(self, global: &Global) -> Result<()> {
         let words = format!("The limits of {} are set.", self.lane);
-        let call = LimitChange {
+        let change = LimitChange {
             rate: self.rate.unwrap_or_default(),
             concurrency: self.concurrency.unwrap_or_default(),
             burst: self.burst.unwrap_or_default(),
@@ -76,8 +76,8 @@ impl Args {
             },
             budget: self.budget.unwrap_or_default(),
             budget_for: self.budget_for.unwrap_or_default(),
-        }
-        .into_call(self.lane);
+        };
+        let call = Call::Limit { lane: self.lane, advisory: None, change: Box::new(change) };
         Output::new(global).say(&global.ask(call).await?, words)
     }
 }

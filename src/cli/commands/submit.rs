@@ -46,7 +46,7 @@ pub(crate) struct Args {
 }
 
 #[derive(Serialize)]
-struct Outcome {
+struct Submitted {
     #[serde(flatten)]
     answer: Answer,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -94,7 +94,7 @@ async fn submit(
     coordinator: &AdminClient,
     template: &Template,
     mut batch: Vec<Entry>,
-) -> Result<Vec<Outcome>> {
+) -> Result<Vec<Submitted>> {
     for entry in &mut batch {
         if let Ok(Item::Job(job)) = &entry.item
             && let Err(cause) = check_submittable(job)
@@ -115,18 +115,18 @@ async fn submit(
             Ok(Item::Job(job)) => (answers.next()?, Some(summary(&job).url)),
             Err(cause) => (Refusal::bad(cause).into(), None),
         };
-        Some(Outcome { answer, url, line })
+        Some(Submitted { answer, url, line })
     };
     Ok(batch.into_iter().map_while(outcome).collect())
 }
 
 impl Tally {
-    fn take(&mut self, outcomes: &[Outcome], progress: &Progress, json: bool) -> Result<()> {
+    fn take(&mut self, outcomes: &[Submitted], progress: &Progress, json: bool) -> Result<()> {
         if json {
             let lines: Result<Vec<_>> = outcomes.iter().map(json_line).collect();
             progress.suspended(|| print(&lines?.join("\n")))?;
         }
-        for Outcome { answer, line, .. } in outcomes {
+        for Submitted { answer, line, .. } in outcomes {
             let cause = answer.message.as_deref();
             match answer.status {
                 Status::Accepted => self.accepted += 1,

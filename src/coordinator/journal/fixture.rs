@@ -261,7 +261,7 @@ fn third_rows() -> Vec<Change> {
         Change::Work(key(&format!("{mode:?}")), Some(Work { stage, ..Work::default() }))
     });
     let answers = vec![
-        (1, FirstAnswer::NotKept),
+        (1, FirstAnswer::SafeToRepeat),
         (2, FirstAnswer::Brief(Status::Duplicate, Some(State::Done.into()))),
         (3, FirstAnswer::Whole(job("answer"))),
         (4, FirstAnswer::Waiting(TOKEN)),

@@ -1,13 +1,13 @@
 //! What every part of the rules works with: the store, the time, and the turn's output.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, ops::Deref};
 
 use super::{
     io::{Effect, Inquiry, Output, Reply, ReplyBody},
     settings::Settings,
 };
 use crate::{
-    coordinator::store::{Asker, Change, Name, RowId, Store},
+    coordinator::store::{Asker, Change, Name, RowId, Store, Table, Work, table},
     protocol::{
         Answer, ErrorCode, Event, Key, Notice, Refusal, Span, Status, TakenRun, Time, Token, clip,
         limits, listing::Totals,
@@ -25,14 +25,40 @@ const WARN_FOR: Span = Span::hours(1);
 /// Clocks that differ by less than this only delay things by as much.
 pub(super) const CLOCK_SKEW: Span = Span::seconds(60);
 
-/// The notes that a drain leaves in the store.
-pub(super) const DRAINING: &str = "drain";
-pub(super) const SEALED: &str = "drain.sealed";
+/// A table that one part of the rules may write. A second owner does not compile.
+pub(super) trait Owned {
+    /// A type of which only that part can make a value.
+    type Owner;
+}
+
+/// Makes the calling module the owner of these tables, and gives it the `OWNER` that proves so.
+macro_rules! owns {
+    ($($Table:ident),*) => {
+        pub(crate) struct Owner(());
+        const OWNER: Owner = Owner(());
+        $(impl crate::coordinator::rules::context::Owned for crate::coordinator::store::table::$Table {
+            type Owner = Owner;
+        })*
+    };
+}
+pub(super) use owns;
+
+type WorksOwner = <table::Work as Owned>::Owner;
+
+pub(super) struct ReadOnly<T>(T);
+
+impl<T> Deref for ReadOnly<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
 
 pub(super) struct Context {
-    pub settings: Settings,
-    /// Each part writes only its own tables.
-    pub store: Store,
+    pub settings: ReadOnly<Settings>,
+    /// A table is written through [`write`](Context::write), and only by its owner.
+    pub store: ReadOnly<Store>,
     pub now: Time,
     pub term: Term,
     pub totals: Totals,
@@ -60,8 +86,8 @@ impl Context {
     pub fn new(settings: Settings) -> Context {
         let (store, now, term, totals, emptied, warnings, output, written) = Default::default();
         Context {
-            settings,
-            store,
+            settings: ReadOnly(settings),
+            store: ReadOnly(store),
             now,
             term,
             totals,
@@ -81,8 +107,13 @@ impl Context {
 
     /// At least the time in microseconds, so that tokens rise even if the journal is lost.
     pub fn next_token(&mut self) -> Token {
-        self.store.last_token = self.token_horizon().max(self.store.last_token + 1);
+        self.note_token(self.token_horizon().max(self.store.last_token + 1));
         self.store.last_token
+    }
+
+    /// Every later token will be greater than this one.
+    pub fn note_token(&mut self, token: Token) {
+        self.store.0.last_token = self.store.last_token.max(token);
     }
 
     /// No token or ticket of this namespace is greater.
@@ -90,19 +121,34 @@ impl Context {
         self.now.micros().min(MAX_CLOCK_TOKEN).max(self.store.last_token)
     }
 
-    /// For a time that should have passed.
+    /// True if a stored past time is over a minute ahead of now.
     pub fn is_from_wrong_clock(&self, time: Time) -> bool {
         time - self.now > CLOCK_SKEW
     }
 
-    pub fn write(&mut self, change: Change) {
-        let undo = self.store.apply(&change);
+    /// `None` deletes the row.
+    pub fn write<T: Table + Owned>(&mut self, _: T::Owner, id: T::Id, row: Option<T::Row>) {
+        let change = T::change(id, row);
+        let undo = self.store.0.apply(&change);
         self.written.push(change.id());
         self.record(change, undo);
     }
 
-    /// For a change that the store has already.
-    pub fn record(&mut self, change: Change, undo: Option<Change>) {
+    /// Stores a work, and returns the one that was there. A leader must [record](Context::record_work) it.
+    pub fn put_work(&mut self, _: WorksOwner, key: Key, work: Option<&Work>) -> Option<Work> {
+        self.store.0.put_work(key, work)
+    }
+
+    pub fn record_work(&mut self, _: WorksOwner, key: Key, old: Option<Work>, new: Option<Work>) {
+        self.record(Change::Work(key, new), Some(Change::Work(key, old)));
+    }
+
+    /// Stores a change that a leader has recorded already, and returns the change that undoes it.
+    pub fn replay(&mut self, _: WorksOwner, change: &Change) -> Option<Change> {
+        self.store.0.apply(change)
+    }
+
+    fn record(&mut self, change: Change, undo: Option<Change>) {
         self.output.undo.extend(undo);
         let before = self.output.changes.bytes().len();
         self.output.changes.push(&change);
@@ -226,16 +272,6 @@ impl Context {
     /// A gate forwards its jobs itself, so nothing is published to its queue.
     pub fn is_gate(&self, queue: &str) -> bool {
         self.settings.namespace.gate_of(queue).is_some()
-    }
-
-    /// Every job is held, as if by a pause.
-    pub fn is_draining(&self) -> bool {
-        self.store.notes.contains_key(DRAINING)
-    }
-
-    /// Flows and schedules stand still, because they go on at a drain's target.
-    pub fn is_sealed(&self) -> bool {
-        self.store.notes.contains_key(SEALED)
     }
 
     /// What is left below `--max-stored`.

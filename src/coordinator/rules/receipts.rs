@@ -14,14 +14,17 @@ use std::{
 use sha2::{Digest, Sha256};
 
 use super::{
-    context::Context,
+    callers::{Barrier, Callers},
+    context::{Context, owns},
     io::{Envelope, InboxDelivery},
     timers::Timers,
 };
 use crate::{
-    coordinator::store::{Asker, Change, FirstAnswer, Name, Receipt, ReceiptId},
+    coordinator::store::{Asker, FirstAnswer, Name, Receipt, ReceiptId, table},
     protocol::{Answer, Json, Refusal, Sequence, Span, Status, Time, Token},
 };
+
+owns!(Receipt);
 
 /// Longer than a client takes to connect again and resend.
 const NUMBERED_FOR: Span = Span::seconds(600);
@@ -81,7 +84,7 @@ impl Receipts {
 
     pub fn end_message(&mut self, seen: Seen) {
         let Seen::Never(Some((id, receipt))) = seen else { return };
-        let has_answers = receipt.answers.iter().any(|(_, it)| *it != FirstAnswer::NotKept);
+        let has_answers = receipt.answers.iter().any(|(_, it)| *it != FirstAnswer::SafeToRepeat);
         if has_answers || receipt.kept_for == NUMBERED_FOR {
             self.put(id, receipt);
         }
@@ -115,32 +118,32 @@ impl Receipts {
         self.expiries.next().max(self.expire_at)
     }
 
-    /// Call this last in a turn. `has_heard` says whether the inbox has been read up to a time.
-    pub fn end_turn(&mut self, cx: &mut Context, has_heard: impl FnMut(Time) -> bool) {
+    /// Call this last in a turn.
+    pub fn end_turn(&mut self, cx: &mut Context, callers: &mut Callers) {
         let is_crowded = self.unstored.len() > MAX_UNSTORED;
         if cx.check_reserve().is_ok() && (cx.has_changes() || is_crowded) {
             for (id, receipt) in std::mem::take(&mut self.unstored) {
-                cx.write(Change::Receipt(id, receipt.map(Box::new)));
+                cx.write::<table::Receipt>(OWNER, id, receipt);
             }
         } else if is_crowded {
             self.unstored.clear();
         }
         if self.deadline() <= cx.now {
-            self.expire(cx, has_heard);
+            self.expire(cx, callers);
         }
     }
 
-    fn expire(&mut self, cx: &mut Context, mut has_heard: impl FnMut(Time) -> bool) {
+    fn expire(&mut self, cx: &mut Context, callers: &mut Callers) {
         for _ in 0..EXPIRED_IN_A_TURN {
             let due = self.expiries.next();
-            if due > cx.now || !has_heard(due) {
+            if due > cx.now || callers.await_inbox_barrier(due) == Barrier::Pending {
                 self.expire_at = cx.now + EXPIRE_EVERY;
                 return;
             }
             let Some(id) = self.expiries.pop_due(due) else { return };
             self.unstored.remove(&id);
             if cx.store.receipts.contains_key(&id) {
-                cx.write(Change::Receipt(id, None));
+                cx.write::<table::Receipt>(OWNER, id, None);
             }
         }
     }
@@ -247,8 +250,10 @@ impl Seen {
     /// What the call at this index gets in place of being applied, unless it is safe to repeat.
     pub fn first_answer(&self, index: usize) -> FirstAnswer {
         match self {
-            Seen::Never(_) => FirstAnswer::NotKept,
-            Seen::Before(answers) => answers.get(index).cloned().unwrap_or(FirstAnswer::NotKept),
+            Seen::Never(_) => FirstAnswer::SafeToRepeat,
+            Seen::Before(answers) => {
+                answers.get(index).cloned().unwrap_or(FirstAnswer::SafeToRepeat)
+            }
             Seen::LongAgo => FirstAnswer::Brief(Status::Waiting, None),
         }
     }
@@ -268,7 +273,7 @@ pub(super) fn first_answer(answer: &Answer) -> FirstAnswer {
     if key.is_some() && until.is_none() && result_dropped.is_none() && message.is_none() {
         FirstAnswer::Brief(*status, *state)
     } else if items.as_ref().is_some_and(|items| items.len() > KEPT_ITEMS_BYTES) {
-        FirstAnswer::NotKept
+        FirstAnswer::SafeToRepeat
     } else {
         FirstAnswer::Whole(Json::of(&Answer { key: None, ..answer.clone() }))
     }

@@ -3,10 +3,8 @@
 
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Serialize};
-
-use super::{context::Context, settings::Settings};
-use crate::protocol::{Span, Time, clip, limits, listing::Standby};
+use super::{context::Context, io::Peer};
+use crate::protocol::{Span, clip, limits, listing::Standby};
 
 /// A standby that has not ticked for this long is gone.
 const SILENCE: Span = Span::seconds(5);
@@ -15,37 +13,8 @@ const MAX_CLOCK_AHEAD: Span = Span::seconds(5);
 /// A tick may have waited in the inbox, so a clock must seem further behind.
 const MAX_CLOCK_BEHIND: Span = Span::seconds(60);
 
-/// What a coordinator says of itself. Before format 2, that was only its name.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub(crate) struct Peer {
-    pub name: String,
-    version: Option<String>,
-    /// The newest format of the journal that it reads.
-    format: Option<u8>,
-    /// By flag.
-    settings: BTreeMap<String, String>,
-    clock: Option<Time>,
-}
-
 #[derive(Default)]
 pub(super) struct Standbys(BTreeMap<String, Standby>);
-
-impl Peer {
-    pub fn new(settings: &Settings, format: u8, now: Time) -> Peer {
-        Peer {
-            name: settings.name.clone(),
-            version: Some(env!("CARGO_PKG_VERSION").into()),
-            format: Some(format),
-            settings: settings
-                .flags()
-                .into_iter()
-                .map(|(flag, value)| (flag.into(), value))
-                .collect(),
-            clock: Some(now),
-        }
-    }
-}
 
 impl Standbys {
     pub fn on_tick(&mut self, cx: &Context, peer: Peer, lag: u64) {

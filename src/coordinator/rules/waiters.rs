@@ -3,16 +3,18 @@
 use std::{collections::HashMap, ops::RangeInclusive};
 
 use super::{
-    callers::{Wait, check_caller, watched_caller},
-    context::Context,
-    given::Given,
+    callers::{Wait, watched_caller},
+    context::{Context, owns},
+    parsed_job::ParsedJob,
     timers::Timers,
-    works::{Ending, Outcome, Timing, Works},
+    works::{Ending, Fate, Timing, Works},
 };
 use crate::{
-    coordinator::store::{Asker, CallId, Change, Name, Waiter, WaiterId, WaitingOp},
+    coordinator::store::{Asker, CallId, Name, Waiter, WaiterId, WaitingOp, table},
     protocol::{Answer, Call, Json, Key, Named, Refusal, Span, State, Status, Time, Token},
 };
+
+owns!(Waiter);
 
 const DEFAULT_WAIT: Span = Span::seconds(60);
 
@@ -25,63 +27,73 @@ pub(super) struct Waiters {
     late_answers: Vec<(Token, Answer)>,
 }
 
+pub(super) struct WaitingCall<'a> {
+    pub op: WaitingOp,
+    pub parsed: &'a ParsedJob,
+    pub wait: Option<Span>,
+    pub asker: &'a Asker,
+}
+
 impl Waiters {
-    pub fn take_over(works: &mut Works) -> Waiters {
+    pub fn take_over(cx: &mut Context, works: &mut Works) -> Waiters {
         let mut waiters = Waiters::default();
-        for (id, waiter) in works.cx.store.waiters.clone() {
-            waiters.index(works, id, &waiter);
-            if waiter.op == WaitingOp::Start && works.get(id.0).state() == State::Running {
-                challenge(works, id.0, Some(id));
+        for (id, waiter) in cx.store.waiters.clone() {
+            waiters.index(cx, works, id, &waiter);
+            if waiter.op == WaitingOp::Start && works.get(cx, id.0).state() == State::Running {
+                challenge(cx, works, id.0, Some(id));
             }
         }
         waiters
     }
 
-    /// Answers a call that can wait. The answer is `waiting` if it does.
-    pub fn ask(
+    /// Passes a call's answer on. If that is `waiting`, the call is kept, and made again when its
+    /// work changes.
+    pub fn keep_if_waiting(
         &mut self,
+        cx: &mut Context,
         works: &mut Works,
-        op: WaitingOp,
-        given: &Given,
-        wait: Option<Span>,
-        asker: &Asker,
+        answer: Answer,
+        WaitingCall { op, parsed, wait, asker }: WaitingCall<'_>,
     ) -> Result<Answer, Refusal> {
-        let key = given.key;
-        check(&works.cx, op, given, asker)?;
-        if self.find(&works.cx, key, asker).is_some_and(|id| self.readdress(works, id, asker)) {
-            return Ok(Answer::new(Status::Waiting));
-        }
-        let answer = attempt(works, op, given, asker, Timing::Ready)?;
+        let key = parsed.key;
         if answer.status != Status::Waiting {
             return Ok(answer);
+        } else if self.find(cx, key, asker).is_some_and(|id| self.readdress(cx, works, id, asker)) {
+            return Ok(Answer::new(Status::Waiting));
         } else if wait == Some(Span::ZERO) {
-            challenge(works, key, None);
-            return Ok(timeout(works, key));
+            challenge(cx, works, key, None);
+            return Ok(timeout(cx, works, key));
         }
 
         let job = match op {
-            WaitingOp::Start => works.cx.check_reserve().map(|()| given.text.clone()),
-            WaitingOp::Submit => works.cx.check_room().map(|()| given.text.clone()),
-            _ => works.cx.check_room().map(|()| given.without_payload()),
+            WaitingOp::Start => cx.check_reserve().map(|()| parsed.text.clone()),
+            WaitingOp::Submit => cx.check_room().map(|()| parsed.text.clone()),
+            _ => cx.check_room().map(|()| parsed.without_payload()),
         }?;
         let (op, until) = match answer.until {
             Some(until) => (WaitingOp::StartAwaitingRate, until),
-            None => (op, works.cx.now + wait.unwrap_or(DEFAULT_WAIT)),
+            None => (op, cx.now + wait.unwrap_or(DEFAULT_WAIT)),
         };
-        let id = (key, works.cx.next_token());
-        self.put(works, id, Some(Waiter { asker: asker.clone(), op, job, until }));
+        let id = (key, cx.next_token());
+        self.put(cx, works, id, Some(Waiter { asker: asker.clone(), op, job, until }));
         if !matches!(op, WaitingOp::Result | WaitingOp::StartAwaitingRate) {
-            challenge(works, key, (op == WaitingOp::Start).then_some(id));
+            challenge(cx, works, key, (op == WaitingOp::Start).then_some(id));
         }
         Ok(Answer::new(Status::Waiting))
     }
 
     /// A call has been resent, and its answer goes to its newest address. Returns whether it waits.
-    pub fn readdress(&mut self, works: &mut Works, id: WaiterId, asker: &Asker) -> bool {
-        let Some(waiter) = works.cx.store.waiters.get(&id).cloned() else { return false };
+    pub fn readdress(
+        &mut self,
+        cx: &mut Context,
+        works: &mut Works,
+        id: WaiterId,
+        asker: &Asker,
+    ) -> bool {
+        let Some(waiter) = cx.store.waiters.get(&id).cloned() else { return false };
         if waiter.asker != *asker {
-            self.remove(works, id);
-            self.put(works, id, Some(Waiter { asker: asker.clone(), ..waiter }));
+            self.remove(cx, works, id);
+            self.put(cx, works, id, Some(Waiter { asker: asker.clone(), ..waiter }));
         }
         true
     }
@@ -96,31 +108,30 @@ impl Waiters {
     }
 
     /// Answers those who wait on a work, and can now be answered.
-    pub fn on_change(&mut self, works: &mut Works, key: Key) {
+    pub fn on_change(&mut self, cx: &mut Context, works: &mut Works, key: Key) {
         let mut rest = waiting_on(key);
-        while let Some((&id, waiter)) = works.cx.store.waiters.range(rest).next() {
+        while let Some((&id, waiter)) = cx.store.waiters.range(rest).next() {
             rest = (key, id.1 + 1)..=(key, Token::MAX);
-            match (works.get(key).state(), waiter.op) {
+            match (works.get(cx, key).state(), waiter.op) {
                 // Whoever has just been granted it may have died while waiting.
-                (State::Requested, _) => return challenge(works, key, None),
+                (State::Requested, _) => return challenge(cx, works, key, None),
                 (_, WaitingOp::StartAwaitingRate) => {}
                 (state, WaitingOp::Result) if state.is_under_way() => {}
-                _ if self.retry(works, id) => {}
-                _ => challenge(works, key, Some(id)),
+                _ if self.retry(cx, works, id) => {}
+                _ => challenge(cx, works, key, Some(id)),
             }
         }
     }
 
-    pub fn on_ending(&mut self, works: &mut Works, ending: &Ending) {
-        let (state, fresh_until) = match ending.outcome {
-            Outcome::Done { fresh_until, .. } => (State::Done, Some(fresh_until)),
-            Outcome::Dead(_) => (State::Dead, None),
+    pub fn on_ending(&mut self, cx: &mut Context, works: &mut Works, ending: &Ending) {
+        let (state, fresh_until) = match ending.fate {
+            Fate::Done { fresh_until, .. } => (State::Done, Some(fresh_until)),
+            Fate::Dead(_) => (State::Dead, None),
             // Those who wait may now have the work.
-            Outcome::Abandoned(_) => return,
+            Fate::Abandoned(_) => return,
         };
         let about = |status| Answer::about(status, ending.key).in_state(state);
-        while let Some((&id, waiter)) = works.cx.store.waiters.range(waiting_on(ending.key)).next()
-        {
+        while let Some((&id, waiter)) = cx.store.waiters.range(waiting_on(ending.key)).next() {
             let answer = match waiter.op {
                 WaitingOp::Request | WaitingOp::Submit => {
                     Answer { fresh_until, ..about(Status::Duplicate) }
@@ -128,15 +139,15 @@ impl Waiters {
                 WaitingOp::Start | WaitingOp::StartAwaitingRate => about(Status::Skip),
                 WaitingOp::Result => ending.result(),
             };
-            self.answer(works, id, answer);
+            self.answer(cx, works, id, answer);
         }
     }
 
     /// Answers a `start` that waited on a runner who turns out to be alive.
-    pub fn skip(&mut self, works: &mut Works, id: WaiterId) {
-        if works.cx.store.waiters.contains_key(&id) {
-            self.answer(works, id, Answer::about(Status::Skip, id.0).in_state(State::Running));
-            works.note_skipped(id.0);
+    pub fn skip(&mut self, cx: &mut Context, works: &mut Works, id: WaiterId) {
+        if cx.store.waiters.contains_key(&id) {
+            self.answer(cx, works, id, Answer::about(Status::Skip, id.0).in_state(State::Running));
+            works.note_skipped(cx, id.0);
         }
     }
 
@@ -145,34 +156,34 @@ impl Waiters {
     }
 
     /// Ends the wait that is most overdue, if any is.
-    pub fn step(&mut self, works: &mut Works) {
-        let Some(id) = self.timeouts.pop_due(works.cx.now) else { return };
-        match works.cx.store.waiters.get(&id).map(|waiter| waiter.op) {
-            Some(WaitingOp::StartAwaitingRate) if self.retry(works, id) => {}
-            Some(WaitingOp::Start | WaitingOp::StartAwaitingRate) => self.skip(works, id),
-            _ => self.answer(works, id, timeout(works, id.0)),
+    pub fn step(&mut self, cx: &mut Context, works: &mut Works) {
+        let Some(id) = self.timeouts.pop_due(cx.now) else { return };
+        match cx.store.waiters.get(&id).map(|waiter| waiter.op) {
+            Some(WaitingOp::StartAwaitingRate) if self.retry(cx, works, id) => {}
+            Some(WaitingOp::Start | WaitingOp::StartAwaitingRate) => self.skip(cx, works, id),
+            _ => self.answer(cx, works, id, timeout(cx, works, id.0)),
         }
     }
 
-    pub fn answer(&mut self, works: &mut Works, id: WaiterId, answer: Answer) {
-        let Some(Waiter { asker, op, job, .. }) = works.cx.store.waiters.get(&id).cloned() else {
+    pub fn answer(&mut self, cx: &mut Context, works: &mut Works, id: WaiterId, answer: Answer) {
+        let Some(Waiter { asker, op, job, .. }) = cx.store.waiters.get(&id).cloned() else {
             return;
         };
-        self.remove(works, id);
+        self.remove(cx, works, id);
         if op == WaitingOp::Submit {
             self.late_answers.push((id.1, answer.clone()));
             if let (None, Some(reason)) = (&asker.reply_to, answer.refusal()) {
                 let call =
                     Json::of(&Named { call: &Call::Submit { job, wait: None }, call_id: None });
-                works.cx.reject(call.text().as_bytes(), &reason);
+                cx.reject(call.text().as_bytes(), &reason);
             }
         }
-        works.cx.answer(&asker, answer);
+        cx.answer(&asker, answer);
     }
 
     /// With no answer.
-    pub fn remove(&mut self, works: &mut Works, id: WaiterId) {
-        self.put(works, id, None);
+    pub fn remove(&mut self, cx: &mut Context, works: &mut Works, id: WaiterId) {
+        self.put(cx, works, id, None);
     }
 
     /// How many calls wait on a work.
@@ -181,16 +192,22 @@ impl Waiters {
     }
 
     /// Makes the call again, and returns whether it has now been answered.
-    fn retry(&mut self, works: &mut Works, id: WaiterId) -> bool {
-        let Some(Waiter { asker, op, job, .. }) = works.cx.store.waiters.get(&id).cloned() else {
+    fn retry(&mut self, cx: &mut Context, works: &mut Works, id: WaiterId) -> bool {
+        let Some(Waiter { asker, op, job, .. }) = cx.store.waiters.get(&id).cloned() else {
             return true;
         };
-        let answer = Given::parse(job)
-            .and_then(|given| attempt(works, op, &given, &asker, Timing::AfterWait));
+        let answer = ParsedJob::parse(job).and_then(|parsed| match op {
+            WaitingOp::Request => works.request(cx, &parsed, &asker),
+            WaitingOp::Submit => works.submit(cx, &parsed),
+            WaitingOp::Start | WaitingOp::StartAwaitingRate => {
+                works.start(cx, &parsed, &asker, Timing::AfterWait)
+            }
+            WaitingOp::Result => Ok(works.result(cx, parsed.key)),
+        });
         let answer = answer.unwrap_or_else(|refusal| Answer { key: Some(id.0), ..refusal.into() });
         let is_final = answer.status != Status::Waiting;
         if is_final {
-            self.answer(works, id, answer);
+            self.answer(cx, works, id, answer);
         }
         is_final
     }
@@ -200,25 +217,25 @@ impl Waiters {
         Some((key, *self.positions.get(&(key, asker.reply_to.clone()?, asker.call()?))?))
     }
 
-    fn put(&mut self, works: &mut Works, id: WaiterId, waiter: Option<Waiter>) {
+    fn put(&mut self, cx: &mut Context, works: &mut Works, id: WaiterId, waiter: Option<Waiter>) {
         if let Some(new) = &waiter {
-            self.index(works, id, new);
-        } else if let Some(old) = works.cx.store.waiters.get(&id) {
+            self.index(cx, works, id, new);
+        } else if let Some(old) = cx.store.waiters.get(&id) {
             self.timeouts.set(id, Time::NEVER);
             position(id, old).inspect(|position| _ = self.positions.remove(position));
             old.asker
                 .reply_to
                 .iter()
-                .for_each(|caller| works.callers.remove_wait(caller, Wait::OnWork(id)));
+                .for_each(|caller| works.callers_mut().remove_wait(caller, Wait::OnWork(id)));
         }
-        works.cx.write(Change::Waiter(id, waiter.map(Box::new)));
+        cx.write::<table::Waiter>(OWNER, id, waiter);
     }
 
-    fn index(&mut self, works: &mut Works, id: WaiterId, waiter: &Waiter) {
+    fn index(&mut self, cx: &mut Context, works: &mut Works, id: WaiterId, waiter: &Waiter) {
         self.timeouts.set(id, waiter.until);
         self.positions.extend(position(id, waiter).map(|position| (position, id.1)));
-        if let Some(caller) = watched_caller(&works.cx, waiter) {
-            works.callers.add_wait(caller, Wait::OnWork(id), works.cx.now);
+        if let Some(caller) = watched_caller(cx, waiter) {
+            works.callers_mut().add_wait(caller, Wait::OnWork(id), cx.now);
         }
     }
 
@@ -238,43 +255,13 @@ fn position(id: WaiterId, waiter: &Waiter) -> Option<(Key, Name, CallId)> {
     Some((id.0, waiter.asker.reply_to.clone()?, waiter.asker.call()?))
 }
 
-pub(super) fn check(
-    cx: &Context,
-    op: WaitingOp,
-    given: &Given,
-    asker: &Asker,
-) -> Result<(), Refusal> {
-    if matches!(op, WaitingOp::Request | WaitingOp::Start) {
-        check_caller(cx, asker)?;
-    }
-    match op {
-        WaitingOp::Submit | WaitingOp::Start => given.check(cx, op == WaitingOp::Start),
-        _ => Ok(()),
-    }
-}
-
-fn attempt(
-    works: &mut Works,
-    op: WaitingOp,
-    given: &Given,
-    asker: &Asker,
-    timing: Timing,
-) -> Result<Answer, Refusal> {
-    match op {
-        WaitingOp::Request => works.request(given, asker),
-        WaitingOp::Submit => works.submit(given),
-        WaitingOp::Start | WaitingOp::StartAwaitingRate => works.start(given, asker, timing),
-        WaitingOp::Result => Ok(works.result(given.key)),
-    }
-}
-
 /// A rival wants the work, so its holder is probed.
-fn challenge(works: &mut Works, key: Key, start: Option<WaiterId>) {
-    if let Some(claim) = works.get(key).claim() {
-        works.callers.challenge(&mut works.cx, &claim.caller, start);
+fn challenge(cx: &mut Context, works: &mut Works, key: Key, start: Option<WaiterId>) {
+    if let Some(claim) = works.get(cx, key).claim() {
+        works.callers_mut().challenge(cx, &claim.caller, start);
     }
 }
 
-fn timeout(works: &Works, key: Key) -> Answer {
-    works.answer(Status::Timeout, key, &works.get(key))
+fn timeout(cx: &Context, works: &Works, key: Key) -> Answer {
+    works.answer(cx, Status::Timeout, key, &works.get(cx, key))
 }

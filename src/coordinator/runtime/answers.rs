@@ -19,6 +19,7 @@ use crate::{
     coordinator::{
         replica::Control,
         rules::{Input, Reply, ReplyBody},
+        store::{Asker, Name},
     },
     protocol::{Answer, ErrorCode, Event, Namespace, Recipient, Refusal, limits},
 };
@@ -180,10 +181,22 @@ impl Sender {
         let Some(until) = self.look_for_returns_until else { return };
         self.look_for_returns_until.take_if(|_| until <= Instant::now());
         for message in self.replies.channel.iter().flat_map(Channel::take_returns) {
-            let runs = serde_json::from_slice::<Answer>(&message.body).ok().and_then(|it| it.runs);
+            let Ok(Answer { runs, call_id, index, .. }) = serde_json::from_slice(&message.body)
+            else {
+                continue;
+            };
+            let asker = Asker {
+                reply_to: Some(message.routing_key().into()),
+                correlation_id: message.correlation_id().map(Name::from),
+                call_id: call_id.as_deref().map(Name::from),
+                index,
+            };
             let runs = runs.into_iter().flatten().map(|run| (run.key, run.token)).collect();
-            let (caller, queue) = (message.routing_key().into(), message.exchange().into());
-            let _ = self.returns.try_send(Input::Returned { caller, queue, runs });
+            let _ = self.returns.try_send(Input::Returned {
+                asker,
+                queue: message.exchange().into(),
+                runs,
+            });
         }
     }
 

@@ -13,7 +13,7 @@ use crate::{
         journal::{Retention, Stamp, Tail},
         replica::{Action, InboxMessage, Replica, Role, StepDown},
         rules::{Depth, Effect, GateEffect, Input, Publish, Reply, ReplyBody, Settings},
-        store::Name,
+        store::{Asker, Name},
     },
     protocol::{Span, Time},
 };
@@ -294,13 +294,19 @@ impl Coordinator {
     fn carry_out(&mut self, action: Action, consumer: Option<u64>, world: &mut World) {
         let (soon, broker) = (world.soon(), &mut world.broker);
         match action {
-            Action::Effect(Effect::Reply(Reply { to, exchange: Some(queue), body, .. }))
-                if !broker.bound.contains(&to) =>
-            {
+            Action::Effect(Effect::Reply(Reply {
+                to,
+                exchange: Some(queue),
+                correlation_id,
+                body,
+                ..
+            })) if !broker.bound.contains(&to) => {
                 let ReplyBody::Answer(answer) = body else { panic!("{body:?} has no runs") };
                 let runs = Vec::from_iter(answer.runs.unwrap().iter().map(|it| (it.key, it.token)));
                 world.oracle.facts.returned.extend(runs.iter().map(|(_, token)| token));
-                self.reports.push(soon, Input::Returned { caller: to, queue, runs });
+                let (call_id, index) = (None, answer.index);
+                let asker = Asker { reply_to: Some(to), correlation_id, call_id, index };
+                self.reports.push(soon, Input::Returned { asker, queue, runs });
             }
             Action::Effect(Effect::ReadBack(_, order)) => self.queue_reader.carry_out(order, world),
             Action::Effect(Effect::Gate(_, effect)) => {

@@ -231,7 +231,7 @@ macro_rules! caught {
 
 caught! {
     a_journal_without_its_epoch_check_is_caught: NoEpochCheck,
-        Profile::struck_by(&[Fault::DelayAppendsAndDepose], 50), "rows are not the journal's";
+        Profile::struck_by(&[Fault::DelayAppendsAndDepose], 50), "a new leader lacks a committed change";
     answering_before_the_read_back_is_caught: AnswerBeforeReadBack,
         Profile::default(), "not in the journal";
     answering_before_the_sync_is_caught: AnswerBeforeSync,

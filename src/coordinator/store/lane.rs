@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::Name;
-use crate::protocol::{Key, Span, Time, Token};
+use crate::protocol::{Key, Limits, Time, Token};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Lane {
@@ -17,18 +17,6 @@ pub(crate) struct Lane {
     pub throttling: Option<Box<Throttling>>,
     pub spending: Option<Spending>,
     pub cancellation: Option<Cancellation>,
-}
-
-/// The fields of the `limit` call.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Limits {
-    pub rate: Option<f64>,
-    pub concurrency: Option<u32>,
-    pub weight: Option<u32>,
-    pub burst: Option<f64>,
-    pub ordered: Option<bool>,
-    pub budget: Option<u64>,
-    pub budget_for: Option<Span>,
 }
 
 /// The strictest limits that crawlers have derived from their settings or a `robots.txt`.

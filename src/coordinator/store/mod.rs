@@ -21,20 +21,21 @@ pub(crate) mod v1;
 mod waiter;
 mod work;
 
+pub(crate) use crate::protocol::Limits;
 pub(crate) use changes::Changes;
 pub(crate) use flow::{Flow, FlowNo, Member, MemberId, Step};
 pub(crate) use frontier::Frontier;
 pub(crate) use gate::{Gate, Source, Target};
 pub(crate) use lane::{
-    Advisory, Breaker, BreakerId, Bucket, Cancellation, Lane, Learned, Limits, Pause, Spending,
-    Throttling, Trial,
+    Advisory, Breaker, BreakerId, Bucket, Cancellation, Lane, Learned, Pause, Spending, Throttling,
+    Trial,
 };
 pub(crate) use name_map::NameMap;
 pub(crate) use page::{Page, PageId};
 pub(crate) use receipt::{FirstAnswer, Receipt, ReceiptId};
 pub(crate) use schedule::{Schedule, When};
 pub(crate) use sharded::Shard;
-pub(crate) use tables::{Change, RowId, Store};
+pub(crate) use tables::{Change, RowId, Store, Table, table};
 pub(crate) use take::Take;
 pub(crate) use waiter::{Asker, CallId, Waiter, WaiterId, WaitingOp};
 pub(crate) use work::{

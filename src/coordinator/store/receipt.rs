@@ -21,7 +21,7 @@ pub(crate) struct Receipt {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum FirstAnswer {
     /// The call is safe to apply again.
-    NotKept,
+    SafeToRepeat,
     /// All but its key, which the call gives again.
     Brief(Status, Option<AnyState>),
     Whole(Json),

@@ -10,6 +10,14 @@ use super::{
 };
 use crate::protocol::{Json, Key, Time, Token};
 
+pub(crate) trait Table {
+    type Id;
+    type Row;
+
+    /// `None` deletes the row.
+    fn change(id: Self::Id, row: Option<Self::Row>) -> Change;
+}
+
 /// Declares each table beside the works once, for the store, its changes and its sweep. A new table
 /// goes last. `+ Page` marks where the frontier's pages stand among them.
 macro_rules! tables {
@@ -43,6 +51,21 @@ macro_rules! tables {
             Work(Key),
             $($Table($Id), $($Page(PageId),)?)*
         }
+
+        /// A type for each table, by which the rules give each table one owner.
+        pub(crate) mod table {
+            pub(crate) struct Work;
+            $(pub(crate) struct $Table;)*
+        }
+
+        $(impl Table for table::$Table {
+            type Id = $Id;
+            type Row = $Row;
+
+            fn change(id: $Id, row: Option<$Row>) -> Change {
+                Change::$Table(id, row.map(Box::new))
+            }
+        })*
 
         impl Change {
             pub fn id(&self) -> RowId {

@@ -1,9 +1,11 @@
 //! The row of one work: all that is known about one key.
 
+use std::borrow::Cow;
+
 use serde::{Deserialize, Serialize};
 
 use super::{CallId, Name};
-use crate::protocol::{Json, Span, State, Time, Token};
+use crate::protocol::{Json, Label, Namespace, Span, State, Time, Token};
 
 /// A larger job gains little from a page, and would be copied out of it at each look.
 const PAGED_JOB_BYTES: usize = 2_048;
@@ -115,7 +117,7 @@ pub(crate) struct Run {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum RunMode {
     /// Its consumer retries by itself, so the job is never published.
-    NotKept,
+    ConsumerRetries,
     /// Its consumer has a copy from a queue.
     Usual,
     /// The same, claimed before its worker had a free slot, so it may not have begun.
@@ -286,7 +288,7 @@ impl Work {
 
     /// Whether it is running at a consumer that retries by itself.
     pub fn is_only_claimed(&self) -> bool {
-        matches!(&self.stage, Stage::Running(run) if run.mode == RunMode::NotKept)
+        matches!(&self.stage, Stage::Running(run) if run.mode == RunMode::ConsumerRetries)
     }
 
     /// The queue that its job is in, or is meant for.
@@ -313,6 +315,13 @@ impl Work {
     /// Drops an empty history, so that equal works have equal rows.
     pub fn tidy(&mut self) {
         self.history.take_if(|history| **history == NO_HISTORY);
+    }
+}
+
+impl KeptJob {
+    /// Its kind of worker. A work queue's name says that, which spares reading the job.
+    pub fn kind(&self, namespace: &Namespace) -> Cow<'_, str> {
+        namespace.kind_of(&self.route.queue).map_or_else(|| Label::of(&self.text).worker, Cow::from)
     }
 }
 

@@ -12,6 +12,14 @@ const RESEND_AFTER: Span = Span::seconds(1);
 /// An alarm holds calls back in their callers' sockets, where a marker can overtake them.
 const CATCH_UP_WITHIN: Span = Span::seconds(5);
 
+/// Whether every call that reached the broker by some time has been heard.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Barrier {
+    Passed,
+    /// Ask again after the next marker.
+    Pending,
+}
+
 #[derive(Default)]
 pub(super) struct Markers {
     last_sent: u64,
@@ -33,17 +41,17 @@ impl Markers {
         self.wanted
     }
 
-    /// If not, a marker is on its way. Ask again when it has come.
-    pub fn has_heard(&mut self, until: Time) -> bool {
+    /// Sends a marker if that is needed, and none is on its way.
+    pub fn await_barrier(&mut self, until: Time) -> Barrier {
         #[cfg(test)]
         if crate::coordinator::simulator::Planted::ExpireUnheard.is_in() {
-            return true;
+            return Barrier::Passed;
         }
         if self.heard_until < until && self.wanted <= self.last_heard {
             self.request();
             self.send_at = self.trusted_from;
         }
-        self.heard_until >= until
+        if self.heard_until >= until { Barrier::Passed } else { Barrier::Pending }
     }
 
     pub fn deadline(&self) -> Time {

@@ -8,6 +8,7 @@ use std::{
     ops::Bound,
 };
 
+pub(super) use markers::Barrier;
 use markers::Markers;
 
 use super::{
@@ -153,8 +154,8 @@ impl Callers {
         }
     }
 
-    /// Until a probe finds the caller alive, its death counts against no job. In a cluster that has
-    /// split, its calls can arrive while no answer reaches it, so it begins none of its jobs.
+    /// In a split cluster a healthy worker can look dead. So from now on this caller's death counts
+    /// against a job only if a probe has reached the caller first.
     pub fn doubt(&mut self, cx: &mut Context, name: &Name) {
         self.callers.get_mut(name).into_iter().for_each(|caller| caller.is_doubted = true);
         self.probe(cx, name);
@@ -222,10 +223,8 @@ impl Callers {
         }
     }
 
-    /// Whether every call that reached the broker by then has been heard. If not, ask again after
-    /// the next marker.
-    pub fn has_heard(&mut self, until: Time) -> bool {
-        self.markers.has_heard(until)
+    pub fn await_inbox_barrier(&mut self, until: Time) -> Barrier {
+        self.markers.await_barrier(until)
     }
 
     pub fn on_alarm(&mut self, now: Time) {
@@ -382,7 +381,7 @@ fn holders(work: Option<&Work>) -> [Option<(&Name, Token)>; 2] {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::coordinator::rules::Settings;
+    use crate::coordinator::rules::settings::Settings;
 
     fn watching() -> (Callers, Context, Name) {
         let mut cx = Context::new(Settings::default());
@@ -395,10 +394,12 @@ mod tests {
     #[test]
     fn a_dead_caller_keeps_what_it_has_until_a_later_marker_has_come() {
         let (mut callers, mut cx, name) = watching();
-        assert!(!callers.has_heard(cx.now) && callers.next_to_reap(&mut cx).is_none());
+        assert_eq!(callers.await_inbox_barrier(cx.now), Barrier::Pending);
+        assert!(callers.next_to_reap(&mut cx).is_none());
         callers.on_probed(&mut cx, &name, Liveness::Dead);
         callers.on_marker(&mut cx, 1);
-        assert!(callers.has_heard(cx.now) && callers.next_to_reap(&mut cx).is_none());
+        assert_eq!(callers.await_inbox_barrier(cx.now), Barrier::Passed);
+        assert!(callers.next_to_reap(&mut cx).is_none());
         callers.on_marker(&mut cx, 2);
         assert_eq!(callers.next_to_reap(&mut cx).unwrap().waits, [Wait::ForJobs(1)]);
     }

@@ -6,7 +6,7 @@ use crate::{
         rules::{context::Context, works::Works},
         store::{Flow, Member, MemberId, Stage, Step},
     },
-    protocol::{Counts, FlowState, Refusal, limits, transfer::Outcome},
+    protocol::{Counts, FlowState, Refusal, limits, transfer::LineResult},
 };
 
 impl Flows {
@@ -15,11 +15,11 @@ impl Flows {
         cx: &mut Context,
         mut flow: Flow,
         callback: Option<Member>,
-    ) -> Result<Outcome, Refusal> {
+    ) -> Result<LineResult, Refusal> {
         let total = flow.counts.total;
         if let Ok((_, known)) = self.find(cx, &flow.id) {
             let is_same = known.is_chain == flow.is_chain && known.counts.total >= total;
-            return if is_same { Ok(Outcome::Known) } else { Err(is_taken(&flow.id)) };
+            return if is_same { Ok(LineResult::Known) } else { Err(is_taken(&flow.id)) };
         } else if total > if flow.is_chain { limits::BATCH_CALLS as u64 } else { u32::MAX.into() } {
             return Err(Refusal::too_large("no flow has so many members"));
         }
@@ -32,21 +32,21 @@ impl Flows {
         self.open.extend(flow.open.then(|| (number, Default::default())));
         self.put(cx, number, Some(flow));
         self.put_member(cx, (number, Member::CALLBACK), callback);
-        Ok(Outcome::Imported)
+        Ok(LineResult::Imported)
     }
 
     pub fn import_member(
         &mut self,
+        cx: &mut Context,
         works: &mut Works,
         flow_id: &str,
         position: u64,
         mut member: Member,
-    ) -> Result<Outcome, Refusal> {
-        let cx = &mut works.cx;
-        let Ok((number, mut flow)) = self.find(cx, flow_id) else { return Ok(Outcome::Expired) };
+    ) -> Result<LineResult, Refusal> {
+        let Ok((number, mut flow)) = self.find(cx, flow_id) else { return Ok(LineResult::Expired) };
         let id = (number, position);
         match cx.store.members.get(&id) {
-            Some(known) if known.key == member.key => return Ok(Outcome::Known),
+            Some(known) if known.key == member.key => return Ok(LineResult::Known),
             None if position < flow.counts.total => cx.check_room()?,
             _ => return Err(is_taken(flow_id)),
         }
@@ -63,7 +63,7 @@ impl Flows {
                 self.put(cx, number, Some(flow));
             }
             (true, ending @ (Step::Done(_) | Step::Dead(_))) => {
-                self.end_member(works, id, member, ending)
+                self.end_member(cx, works, id, member, ending)
             }
             (true, _) | (false, Step::Done(_) | Step::Dead(_)) => {
                 self.put_member(cx, id, Some(member))
@@ -73,24 +73,30 @@ impl Flows {
                 self.put_member(cx, id, Some(member));
             }
         }
-        Ok(Outcome::Imported)
+        Ok(LineResult::Imported)
     }
 
     /// An export is not of one moment, so a member may wait for an ending that it has missed.
     /// Brings a page of members in step with their works, and returns the next one's position.
-    pub fn adopt(&mut self, works: &mut Works, flow_id: &str, from: u64) -> Option<u64> {
-        let (number, _) = self.find(&works.cx, flow_id).ok()?;
-        let members = works.cx.store.members.range((number, from)..=(number, u64::MAX));
+    pub fn adopt(
+        &mut self,
+        cx: &mut Context,
+        works: &mut Works,
+        flow_id: &str,
+        from: u64,
+    ) -> Option<u64> {
+        let (number, _) = self.find(cx, flow_id).ok()?;
+        let members = cx.store.members.range((number, from)..=(number, u64::MAX));
         let mut ids: Vec<_> = members.map(|(id, _)| *id).take(limits::PAGE_ITEMS + 1).collect();
         let next = ids.split_off(ids.len().min(limits::PAGE_ITEMS)).pop();
-        ids.into_iter().for_each(|id| self.adopt_member(works, id));
-        self.finish_if_complete(works, number);
+        ids.into_iter().for_each(|id| self.adopt_member(cx, works, id));
+        self.finish_if_complete(cx, works, number);
         next.map(|(_, position)| position)
     }
 
-    fn adopt_member(&mut self, works: &mut Works, id: MemberId) {
-        let Some(member) = works.cx.store.members.get(&id).cloned() else { return };
-        let ending = match (&member.step, works.get(member.key).stage) {
+    fn adopt_member(&mut self, cx: &mut Context, works: &mut Works, id: MemberId) {
+        let Some(member) = cx.store.members.get(&id).cloned() else { return };
+        let ending = match (&member.step, works.get(cx, member.key).stage) {
             (Step::Reserve(_) | Step::Due(_), _) => return works.touch(member.key),
             (Step::Joined { .. }, Stage::Done(result) | Stage::NoLongerFresh(result)) => {
                 Step::Done(result)
@@ -101,7 +107,7 @@ impl Flows {
             }
             _ => return,
         };
-        self.end_member(works, id, member, ending);
+        self.end_member(cx, works, id, member, ending);
     }
 }
 

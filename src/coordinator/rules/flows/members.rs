@@ -1,14 +1,14 @@
 //! How a flow's members follow their works.
 
-use super::Flows;
+use super::{Flows, OWNER};
 use crate::{
     coordinator::{
         rules::{
             context::Context,
-            given::Given,
-            works::{Ending, Outcome, Works},
+            parsed_job::ParsedJob,
+            works::{Ending, Fate, Works},
         },
-        store::{Change, FlowNo, JobResult, Member, MemberId, Stage, Step},
+        store::{FlowNo, JobResult, Member, MemberId, Stage, Step, table},
     },
     protocol::{FlowState, Job, Json, Key, State},
 };
@@ -39,75 +39,92 @@ impl Role {
 
 impl Flows {
     /// Submits or joins for the members that were waiting for their work to change.
-    pub fn on_change(&mut self, works: &mut Works, key: Key) {
-        if self.awaiting.is_empty() || works.cx.is_sealed() {
+    pub fn on_change(&mut self, cx: &mut Context, works: &mut Works, key: Key) {
+        if self.awaiting.is_empty() || cx.is_sealed() {
             return;
         }
-        while let Some((id, member)) = self.next_member(&works.cx, key, Role::Reserve)
+        while let Some((id, member)) = self.next_member(cx, key, Role::Reserve)
             && let Step::Reserve(job) = member.step
-            && works.get(key).state() != State::Requested
+            && works.get(cx, key).state() != State::Requested
         {
-            self.join(works, id, &Given::stored(job));
+            self.join(cx, works, id, &ParsedJob::stored(job));
         }
-        if let Some((id, member)) = self.next_member(&works.cx, key, Role::Due)
+        if let Some((id, member)) = self.next_member(cx, key, Role::Due)
             && let Step::Due(job) = member.step.clone()
-            && let work = works.get(key)
+            && let work = works.get(cx, key)
             && !work.state().is_under_way()
         {
             let joined = Member { step: Step::Joined { own: true }, ..member };
-            self.put_member(&mut works.cx, id, Some(joined).filter(|_| id.1 != Member::CALLBACK));
-            works.accept(&Given::stored(job.clone()), job, work);
+            self.put_member(cx, id, Some(joined).filter(|_| id.1 != Member::CALLBACK));
+            works.accept(cx, &ParsedJob::stored(job.clone()), job, work);
         }
     }
 
     /// Counts a work's ending for every flow that has it as a member.
-    pub fn on_ending(&mut self, works: &mut Works, Ending { key, outcome }: &Ending) {
+    pub fn on_ending(
+        &mut self,
+        cx: &mut Context,
+        works: &mut Works,
+        Ending { key, fate }: &Ending,
+    ) {
         for role in [Role::Joined, Role::Reserve] {
-            while let Some((id, member)) = self.next_member(&works.cx, *key, role) {
-                let ending = match outcome {
-                    Outcome::Done { result, .. } => Step::Done(result.clone()),
-                    Outcome::Dead(error) => Step::Dead(error.clone()),
-                    Outcome::Abandoned(why) => Step::Dead((*why).into()),
+            while let Some((id, member)) = self.next_member(cx, *key, role) {
+                let ending = match fate {
+                    Fate::Done { result, .. } => Step::Done(result.clone()),
+                    Fate::Dead(error) => Step::Dead(error.clone()),
+                    Fate::Abandoned(why) => Step::Dead((*why).into()),
                 };
-                self.end_member(works, id, member, ending);
+                self.end_member(cx, works, id, member, ending);
             }
         }
     }
 
     /// Adds a chain's later step, or a callback.
-    pub(super) fn add_later(&mut self, cx: &mut Context, id: MemberId, given: &Given) {
-        self.put_member(cx, id, Some(member(given, Step::Later(given.as_submitted()))));
+    pub(super) fn add_later(&mut self, cx: &mut Context, id: MemberId, parsed: &ParsedJob) {
+        self.put_member(cx, id, Some(member(parsed, Step::Later(parsed.as_submitted()))));
     }
 
     /// Adds a member that shares whatever run of its work there is, and starts one if there is none.
-    pub(super) fn join(&mut self, works: &mut Works, id: MemberId, given: &Given) {
-        let work = works.get(given.key);
+    pub(super) fn join(
+        &mut self,
+        cx: &mut Context,
+        works: &mut Works,
+        id: MemberId,
+        parsed: &ParsedJob,
+    ) {
+        let work = works.get(cx, parsed.key);
         let step = match &work.stage {
-            _ if works.is_open(&work) => {
-                works.accept(given, given.as_submitted(), work);
+            _ if works.is_open(cx, &work) => {
+                works.accept(cx, parsed, parsed.as_submitted(), work);
                 Step::Joined { own: true }
             }
-            Stage::Requested(_) => Step::Reserve(given.as_submitted()),
+            Stage::Requested(_) => Step::Reserve(parsed.as_submitted()),
             Stage::Done(result) => Step::Done(result.clone()),
             Stage::Dead(dead) => Step::Dead(dead.error.clone()),
             _ => Step::Joined { own: false },
         };
         match step {
             Step::Done(_) | Step::Dead(_) => {
-                self.end_member(works, id, member(given, step.clone()), step)
+                self.end_member(cx, works, id, member(parsed, step.clone()), step)
             }
-            _ => self.put_member(&mut works.cx, id, Some(member(given, step))),
+            _ => self.put_member(cx, id, Some(member(parsed, step))),
         }
     }
 
     /// A chain's next step, or a callback, may now be submitted, with a field added.
-    pub(super) fn make_due(&mut self, works: &mut Works, id: MemberId, added: (&str, &str)) {
-        if let Some(member) = works.cx.store.members.get(&id).cloned()
+    pub(super) fn make_due(
+        &mut self,
+        cx: &mut Context,
+        works: &mut Works,
+        id: MemberId,
+        added: (&str, &str),
+    ) {
+        if let Some(member) = cx.store.members.get(&id).cloned()
             && let Step::Later(job) = &member.step
         {
             works.touch(member.key);
             let step = Step::Due(Job::amend(job, &[], &[added]));
-            self.put_member(&mut works.cx, id, Some(Member { step, ..member }));
+            self.put_member(cx, id, Some(Member { step, ..member }));
         }
     }
 
@@ -115,6 +132,7 @@ impl Flows {
     /// or its error must find room in the turn, and in the store.
     pub(super) fn end_member(
         &mut self,
+        cx: &mut Context,
         works: &mut Works,
         id: MemberId,
         member: Member,
@@ -125,69 +143,72 @@ impl Flows {
             Step::Dead(error) => error.len(),
             _ => 0,
         };
-        if bytes <= SMALL_ENDING_BYTES || !works.cx.is_turn_full() {
-            return self.count_ending(works, id, member, ending);
+        if bytes <= SMALL_ENDING_BYTES || !cx.is_turn_full() {
+            return self.count_ending(cx, works, id, member, ending);
         }
         let step = Step::Ending { is_done: matches!(ending, Step::Done(_)) };
-        self.put_member(&mut works.cx, id, Some(Member { step, ..member }));
+        self.put_member(cx, id, Some(Member { step, ..member }));
         self.ending.insert(id, Some(ending));
     }
 
-    fn count_ending(&mut self, works: &mut Works, id: MemberId, member: Member, ending: Step) {
+    fn count_ending(
+        &mut self,
+        cx: &mut Context,
+        works: &mut Works,
+        id: MemberId,
+        member: Member,
+        ending: Step,
+    ) {
         let ((number, position), step) = match &ending {
-            Step::Done(result) => (id, Step::Done(works.copy_result(result))),
-            Step::Dead(error) => (id, Step::Dead(works.cx.clip_error(error))),
+            Step::Done(result) => (id, Step::Done(works.copy_result(cx, result))),
+            Step::Dead(error) => (id, Step::Dead(cx.clip_error(error))),
             _ => return,
         };
-        self.put_member(&mut works.cx, id, Some(Member { step, ..member }));
-        let Some(mut flow) = works.cx.store.flows.get(&number).cloned() else { return };
+        self.put_member(cx, id, Some(Member { step, ..member }));
+        let Some(mut flow) = cx.store.flows.get(&number).cloned() else { return };
         let has_next_step = flow.is_chain && flow.state == FlowState::Running;
         if let Step::Done(result) = &ending {
             flow.counts.done += 1;
             if has_next_step {
-                let result = works.copy_result(result);
+                let result = works.copy_result(cx, result);
                 let added = match &result {
                     JobResult::None => ("previous", "null"),
                     JobResult::Kept(json) => ("previous", json.text()),
                     JobResult::Dropped => ("previous_dropped", "true"),
                 };
-                self.make_due(works, (number, position + 1), added);
+                self.make_due(cx, works, (number, position + 1), added);
             }
         } else {
             let end = if has_next_step { flow.counts.total } else { position + 1 };
             for later in (position + 1..end).map(|later| (number, later)) {
                 let step = Step::Dead("an earlier step is dead".into());
-                let member = works.cx.store.members.get(&later).cloned();
-                self.put_member(
-                    &mut works.cx,
-                    later,
-                    member.map(|member| Member { step, ..member }),
-                );
+                let member = cx.store.members.get(&later).cloned();
+                self.put_member(cx, later, member.map(|member| Member { step, ..member }));
             }
             flow.counts.dead += end - position;
         }
-        self.put(&mut works.cx, number, Some(flow));
-        self.finish_if_complete(works, number);
+        self.put(cx, number, Some(flow));
+        self.finish_if_complete(cx, works, number);
     }
 
     /// Ends a member of a cancelled flow. Its job is cancelled too, if nobody else wants it.
-    pub(super) fn cancel_member(&mut self, works: &mut Works, id: MemberId) {
+    pub(super) fn cancel_member(&mut self, cx: &mut Context, works: &mut Works, id: MemberId) {
         let is_unended = |member: &&Member| !matches!(member.step, Step::Done(_) | Step::Dead(_));
-        let Some(member) = works.cx.store.members.get(&id).filter(is_unended).cloned() else {
+        let Some(member) = cx.store.members.get(&id).filter(is_unended).cloned() else {
             return;
         };
         let (key, is_own) = (member.key, member.step == Step::Joined { own: true });
-        self.end_member(works, id, member, Step::Dead("its flow was cancelled".into()));
-        let is_wanted = self.next_member(&works.cx, key, Role::Joined).is_some()
-            || works.get(key).history().again.is_some();
+        self.end_member(cx, works, id, member, Step::Dead("its flow was cancelled".into()));
+        let is_wanted = self.next_member(cx, key, Role::Joined).is_some()
+            || works.get(cx, key).history().again.is_some();
         if is_own && !is_wanted {
-            works.cancel(key);
+            works.cancel(cx, key);
         }
     }
 
     pub(super) fn put_member(&mut self, cx: &mut Context, id: MemberId, member: Option<Member>) {
         let old = cx.store.members.get(&id).cloned();
-        cx.write(Change::Member(id, member.map(Box::new)));
+        cx.write::<table::Member>(OWNER, id, member);
         self.index_member(cx, id, old.as_ref());
     }
 
@@ -201,17 +222,17 @@ impl Flows {
     }
 
     /// Copies an ending that an earlier turn had no room for.
-    pub(super) fn end_next_member(&mut self, works: &mut Works) {
+    pub(super) fn end_next_member(&mut self, cx: &mut Context, works: &mut Works) {
         let Some((id, ending)) = self.ending.pop_first() else { return };
-        let Some(member) = works.cx.store.members.get(&id).cloned() else { return };
+        let Some(member) = cx.store.members.get(&id).cloned() else { return };
         let is_done = member.step == Step::Ending { is_done: true };
-        let ending = ending.unwrap_or_else(|| match works.get(member.key).stage {
+        let ending = ending.unwrap_or_else(|| match works.get(cx, member.key).stage {
             Stage::Done(result) | Stage::NoLongerFresh(result) if is_done => Step::Done(result),
             _ if is_done => Step::Done(JobResult::Dropped),
             Stage::Dead(dead) => Step::Dead(dead.error),
             _ => Step::Dead("its job was dead".into()),
         });
-        self.count_ending(works, id, member, ending);
+        self.count_ending(cx, works, id, member, ending);
     }
 
     fn next_member(&self, cx: &Context, key: Key, role: Role) -> Option<(MemberId, Member)> {
@@ -221,6 +242,6 @@ impl Flows {
     }
 }
 
-fn member(given: &Given, step: Step) -> Member {
-    Member { key: given.key, url: given.job.url.as_str().into(), step }
+fn member(parsed: &ParsedJob, step: Step) -> Member {
+    Member { key: parsed.key, url: parsed.job.url.as_str().into(), step }
 }

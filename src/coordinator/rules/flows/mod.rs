@@ -10,14 +10,21 @@ use std::{
 
 use members::Role;
 
-use super::{context::Context, given::Given, timers::Timers, works::Works};
+use super::{
+    context::{Context, owns},
+    parsed_job::ParsedJob,
+    timers::Timers,
+    works::Works,
+};
 use crate::{
-    coordinator::store::{Change, Flow, FlowNo, Member, MemberId, Name, Step},
+    coordinator::store::{Change, Flow, FlowNo, Member, MemberId, Name, Step, table},
     protocol::{
         Answer, Counts, ErrorCode, Event, FlowState, Json, Key, Refusal, Span, Status, Time,
         check_name, limits,
     },
 };
+
+owns!(Flow, Member);
 
 /// Members cancelled or cleared in one step.
 const STEP: usize = 1_000;
@@ -40,8 +47,8 @@ pub(super) struct Flows {
 /// The fields of a `chain` or a `group` call that hold its id and its jobs, checked.
 pub(super) struct Plan<'a> {
     id: &'a str,
-    jobs: Vec<Given>,
-    then: Option<Given>,
+    jobs: Vec<ParsedJob>,
+    then: Option<ParsedJob>,
 }
 
 impl Plan<'_> {
@@ -60,7 +67,7 @@ impl Plan<'_> {
         }
         let check = |job, field: &dyn Fn() -> String| {
             let checked =
-                Given::parse(job).and_then(|given| given.check(cx, false).map(|()| given));
+                ParsedJob::parse(job).and_then(|parsed| parsed.check(cx, false).map(|()| parsed));
             checked.map_err(|refusal| Refusal::new(refusal.code, format!("{}: {refusal}", field())))
         };
         let jobs =
@@ -69,7 +76,7 @@ impl Plan<'_> {
         Ok(Plan { id, jobs, then: then.map(|job| check(job, &|| "then".into())).transpose()? })
     }
 
-    pub fn jobs(&self) -> &[Given] {
+    pub fn jobs(&self) -> &[ParsedJob] {
         &self.jobs
     }
 }
@@ -105,32 +112,33 @@ impl Flows {
 
     pub fn chain(
         &mut self,
+        cx: &mut Context,
         works: &mut Works,
         Plan { id, jobs, then }: Plan<'_>,
     ) -> Result<Answer, Refusal> {
-        match self.find(&works.cx, id) {
+        match self.find(cx, id) {
             Ok((_, flow)) if flow.open => {
                 return Err(Refusal::bad(format!(
                     "`{id}` is an open group; give the chain another id"
                 )));
             }
             Ok((_, flow)) => return Ok(describe(Status::Duplicate, &flow)),
-            Err(_) => works.cx.check_room()?,
+            Err(_) => cx.check_room()?,
         }
-        let (number, mut flow) = new_flow(&mut works.cx, id, true);
+        let (number, mut flow) = new_flow(cx, id, true);
         flow.counts.total = jobs.len() as u64;
-        self.put(&mut works.cx, number, Some(flow));
-        then.iter()
-            .for_each(|then| self.add_later(&mut works.cx, (number, Member::CALLBACK), then));
-        for (given, position) in jobs.iter().zip(0..).skip(1) {
-            self.add_later(&mut works.cx, (number, position), given);
+        self.put(cx, number, Some(flow));
+        then.iter().for_each(|then| self.add_later(cx, (number, Member::CALLBACK), then));
+        for (parsed, position) in jobs.iter().zip(0..).skip(1) {
+            self.add_later(cx, (number, position), parsed);
         }
-        jobs.first().into_iter().for_each(|first| self.join(works, (number, 0), first));
-        Ok(self.accepted(works, number))
+        jobs.first().into_iter().for_each(|first| self.join(cx, works, (number, 0), first));
+        Ok(self.accepted(cx, works, number))
     }
 
     pub fn group(
         &mut self,
+        cx: &mut Context,
         works: &mut Works,
         Plan { id, mut jobs, then }: Plan<'_>,
         open: bool,
@@ -139,46 +147,51 @@ impl Flows {
         if auto_close == Some(true) && !open {
             return Err(Refusal::bad("`auto_close` is for an open group; add `open: true`"));
         }
-        let known = self.find(&works.cx, id).ok();
+        let known = self.find(cx, id).ok();
         if let Some((_, flow)) = known.as_ref().filter(|(_, flow)| !flow.open) {
             return Ok(describe(Status::Duplicate, flow));
         }
         // Closing a group adds nothing, and is how its rows come to be freed.
         if known.is_none() || !jobs.is_empty() || then.is_some() {
-            works.cx.check_room()?;
+            cx.check_room()?;
         }
-        let (number, mut flow) = known.unwrap_or_else(|| new_flow(&mut works.cx, id, false));
+        let (number, mut flow) = known.unwrap_or_else(|| new_flow(cx, id, false));
         let (keys, mut over_budget) = (self.open.entry(number).or_default(), BTreeSet::new());
-        jobs.retain(|given| {
-            if keys.contains(&given.key) {
+        jobs.retain(|parsed| {
+            if keys.contains(&parsed.key) {
                 return false;
             }
-            let is_new = works.is_open(&works.get(given.key));
-            let is_over =
-                is_new && works.scheduler.spend_budget(&mut works.cx, &given.lane).is_err();
-            if is_over { &mut over_budget } else { &mut *keys }.insert(given.key);
+            let is_new = works.is_open(cx, &works.get(cx, parsed.key));
+            let is_over = is_new
+                && works
+                    .change_limits(cx, |limiter, cx| limiter.spend_budget(cx, &parsed.lane))
+                    .is_err();
+            if is_over { &mut over_budget } else { &mut *keys }.insert(parsed.key);
             !is_over
         });
         let first = flow.counts.total;
         flow.counts.total += jobs.len() as u64;
         flow.open = open;
         flow.auto_close = auto_close.unwrap_or(flow.auto_close);
-        self.put(&mut works.cx, number, Some(flow));
-        then.iter()
-            .for_each(|then| self.add_later(&mut works.cx, (number, Member::CALLBACK), then));
-        for (given, position) in jobs.iter().zip(first..) {
-            self.join(works, (number, position), given);
+        self.put(cx, number, Some(flow));
+        then.iter().for_each(|then| self.add_later(cx, (number, Member::CALLBACK), then));
+        for (parsed, position) in jobs.iter().zip(first..) {
+            self.join(cx, works, (number, position), parsed);
         }
         let over_budget = Some(over_budget.len() as u64).filter(|count| *count > 0);
-        Ok(Answer { over_budget, ..self.accepted(works, number) })
+        Ok(Answer { over_budget, ..self.accepted(cx, works, number) })
     }
 
     pub fn describe(&self, cx: &Context, id: &str) -> Result<Answer, Refusal> {
         Ok(describe(Status::Ok, &self.find(cx, id)?.1))
     }
 
-    pub fn cancel(&mut self, works: &mut Works, id: &str) -> Result<Answer, Refusal> {
-        let cx = &mut works.cx;
+    pub fn cancel(
+        &mut self,
+        cx: &mut Context,
+        works: &mut Works,
+        id: &str,
+    ) -> Result<Answer, Refusal> {
         let (number, mut flow) = self.find(cx, id)?;
         if flow.state == FlowState::Running {
             (flow.state, flow.open, flow.since) = (FlowState::Cancelled, false, cx.now);
@@ -187,9 +200,9 @@ impl Flows {
             flow.counts.dead += flow.counts.total.saturating_sub(present);
             self.put(cx, number, Some(flow));
             self.put_member(cx, (number, Member::CALLBACK), None);
-            self.wind_up(works, number);
+            self.wind_up(cx, works, number);
         }
-        self.describe(&works.cx, id)
+        self.describe(cx, id)
     }
 
     pub fn forget(&mut self, cx: &mut Context, id: &str) -> Result<Answer, Refusal> {
@@ -237,26 +250,25 @@ impl Flows {
     }
 
     /// Takes one step of what is due. Returns roughly how many rows it looked at.
-    pub fn step(&mut self, works: &mut Works) -> usize {
-        self.end_next_member(works);
-        let Some(number) = self.timers.pop_due(works.cx.now) else { return 0 };
-        self.wind_up(works, number);
+    pub fn step(&mut self, cx: &mut Context, works: &mut Works) -> usize {
+        self.end_next_member(cx, works);
+        let Some(number) = self.timers.pop_due(cx.now) else { return 0 };
+        self.wind_up(cx, works, number);
         STEP
     }
 
-    fn accepted(&mut self, works: &mut Works, number: FlowNo) -> Answer {
-        self.finish_if_complete(works, number);
-        let flow = works.cx.store.flows.get(&number);
+    fn accepted(&mut self, cx: &mut Context, works: &mut Works, number: FlowNo) -> Answer {
+        self.finish_if_complete(cx, works, number);
+        let flow = cx.store.flows.get(&number);
         flow.map_or_else(Answer::default, |flow| describe(Status::Accepted, flow))
     }
 
     /// The only way from running to finished, so the callback is due exactly once.
-    fn finish_if_complete(&mut self, works: &mut Works, number: FlowNo) {
+    fn finish_if_complete(&mut self, cx: &mut Context, works: &mut Works, number: FlowNo) {
         let is_complete = |flow: &&Flow| {
             let may_close = !flow.open || flow.auto_close && flow.counts.total > 0;
             flow.state == FlowState::Running && may_close && has_all_ended(flow)
         };
-        let cx = &mut works.cx;
         let Some(flow) = cx.store.flows.get(&number).filter(is_complete).cloned() else { return };
         let (id, Counts { total, done, dead }) = (Json::of(&flow.id), flow.counts);
         let summary =
@@ -264,20 +276,19 @@ impl Flows {
         cx.announce(Event::FlowFinished { id: flow.id.to_string(), counts: flow.counts });
         let finished = Flow { state: FlowState::Finished, open: false, since: cx.now, ..flow };
         self.put(cx, number, Some(finished));
-        self.make_due(works, (number, Member::CALLBACK), ("flow", &summary));
+        self.make_due(cx, works, (number, Member::CALLBACK), ("flow", &summary));
     }
 
     /// Takes a step in cancelling an ended flow's members, or in clearing its rows.
-    fn wind_up(&mut self, works: &mut Works, number: FlowNo) {
-        let cx = &mut works.cx;
+    fn wind_up(&mut self, cx: &mut Context, works: &mut Works, number: FlowNo) {
         let Some(flow) = cx.store.flows.get(&number).cloned() else { return };
         let from = self.cancelling.remove(&number).unwrap_or(0);
         let ids: Vec<_> = members_from(cx, (number, from)).take(STEP).map(|(id, _)| *id).collect();
         if !has_all_ended(&flow) && !ids.is_empty() {
             let next = ids.last().filter(|_| ids.len() == STEP).map(|last| last.1 + 1);
             self.cancelling.extend(next.map(|next| (number, next)));
-            ids.into_iter().for_each(|id| self.cancel_member(works, id));
-            self.set_timer(&works.cx, number);
+            ids.into_iter().for_each(|id| self.cancel_member(cx, works, id));
+            self.set_timer(cx, number);
         } else if cx.store.members.contains_key(&(number, Member::CALLBACK)) {
             self.timers.set(number, cx.now + AWAIT_CALLBACK);
         } else if flow.forgotten || cx.now >= flow.since + cx.settings.dead_for {
@@ -291,7 +302,7 @@ impl Flows {
 
     fn put(&mut self, cx: &mut Context, number: FlowNo, flow: Option<Flow>) {
         let old = cx.store.flows.get(&number).cloned();
-        cx.write(Change::Flow(number, flow.map(Box::new)));
+        cx.write::<table::Flow>(OWNER, number, flow);
         self.index(cx, number, old.as_ref());
     }
 

@@ -2,7 +2,7 @@
 
 use crate::{
     coordinator::{
-        rules::{given::not_allowed, settings::Settings},
+        rules::{parsed_job::not_allowed, settings::Settings},
         store::{Gate, Source, Target},
     },
     protocol::{

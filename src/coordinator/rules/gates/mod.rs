@@ -5,22 +5,20 @@
 //! publish and through a failover.
 
 mod definition;
-mod io;
 
 use std::{collections::BTreeMap, sync::Arc};
 
 pub(super) use definition::describe;
-pub(crate) use io::{Forwarded, GateEffect, GateInput, Observation, Offer};
 
 use super::{
-    context::Context,
-    given::Given,
-    io::Effect,
-    transfer::{check_undrained, check_unsealed},
+    context::{Context, owns},
+    drain_state::{check_undrained, check_unsealed},
+    io::{Effect, Forwarded, GateEffect, GateInput, Observation, Offer},
+    parsed_job::ParsedJob,
     works::Works,
 };
 use crate::{
-    coordinator::store::{Change, Gate, Name, Work},
+    coordinator::store::{Gate, Name, Work, table},
     protocol::{
         Answer, ErrorCode, Json, Key, Refusal, Span, Status, Time, Token, clip,
         gate::Definition,
@@ -28,6 +26,8 @@ use crate::{
         listing::{self, GateState, GateTotals},
     },
 };
+
+owns!(Gate);
 
 const BATCH_JOBS: usize = 2_000;
 const BATCH_BYTES: usize = 4 << 20;
@@ -102,7 +102,7 @@ impl Gates {
 
     fn put(&mut self, cx: &mut Context, name: Name, row: Gate) {
         if cx.store.gates.get(&name) != Some(&row) {
-            cx.write(Change::Gate(name.clone(), Some(Box::new(row.clone()))));
+            cx.write::<table::Gate>(OWNER, name.clone(), Some(row.clone()));
             self.open(cx, name, row);
         }
     }
@@ -116,21 +116,21 @@ impl Gates {
         cx.emit(Effect::Gate(name, GateEffect::Open(row)));
     }
 
-    pub fn apply(&mut self, works: &mut Works, name: Name, input: GateInput) {
+    pub fn apply(&mut self, cx: &mut Context, works: &mut Works, name: Name, input: GateInput) {
         let Some(progress) = self.0.get_mut(&name) else { return };
         match input {
             GateInput::Offered(offers) => {
-                let taken = progress.take(works, &name, &offers);
-                works.cx.emit(Effect::Gate(name, taken));
+                let taken = progress.take(cx, works, &name, &offers);
+                cx.emit(Effect::Gate(name, taken));
             }
-            GateInput::Forwarded(outcomes) => progress.on_forwarded(works, outcomes),
-            GateInput::Observed(row, _) if works.cx.store.gates.get(&name) != Some(&row) => {}
+            GateInput::Forwarded(outcomes) => progress.on_forwarded(cx, works, outcomes),
+            GateInput::Observed(row, _) if cx.store.gates.get(&name) != Some(&row) => {}
             GateInput::Observed(row, observed) => {
-                let is_unused = works.gated.count(&name) == 0 && progress.in_flight.is_empty();
+                let is_unused = works.gated().count(&name) == 0 && progress.in_flight.is_empty();
                 if row.is_removed && observed.is_empty && is_unused {
                     self.0.remove(&name);
-                    works.cx.write(Change::Gate(name.clone(), None));
-                    works.cx.emit(Effect::Gate(name, GateEffect::Delete));
+                    cx.write::<table::Gate>(OWNER, name.clone(), None);
+                    cx.emit(Effect::Gate(name, GateEffect::Delete));
                 } else {
                     progress.observed = Some(observed);
                 }
@@ -139,19 +139,19 @@ impl Gates {
     }
 
     /// When [`forward`](Gates::forward) next has something to do.
-    pub fn deadline(&self, works: &Works) -> Time {
-        let due = self.0.iter().map(|(name, progress)| progress.due(works, name));
+    pub fn deadline(&self, cx: &Context, works: &Works) -> Time {
+        let due = self.0.iter().map(|(name, progress)| progress.due(cx, works, name));
         due.min().unwrap_or(Time::NEVER)
     }
 
     /// Sends the next batch of each gate that is due. Call it last in a turn.
-    pub fn forward(&mut self, works: &mut Works) {
+    pub fn forward(&mut self, cx: &mut Context, works: &mut Works) {
         for (name, progress) in &mut self.0 {
-            if progress.due(works, name) <= works.cx.now
-                && let Some(row) = works.cx.store.gates.get(name)
+            if progress.due(cx, works, name) <= cx.now
+                && let Some(row) = cx.store.gates.get(name)
             {
-                let (target, jobs) = (row.target.clone(), progress.next_batch(works, name));
-                works.cx.emit(Effect::Gate(name.clone(), GateEffect::Forward { target, jobs }));
+                let (target, jobs) = (row.target.clone(), progress.next_batch(cx, works, name));
+                cx.emit(Effect::Gate(name.clone(), GateEffect::Forward { target, jobs }));
             }
         }
     }
@@ -160,9 +160,9 @@ impl Gates {
         self.0.values().any(|progress| !progress.in_flight.is_empty())
     }
 
-    pub fn list(&self, works: &Works) -> impl Iterator<Item = listing::Gate> {
+    pub fn list(&self, cx: &Context, works: &Works) -> impl Iterator<Item = listing::Gate> {
         self.0.iter().filter_map(move |(name, progress)| {
-            let row = works.cx.store.gates.get(name)?;
+            let row = cx.store.gates.get(name)?;
             let Observation { is_in_place, backlog, refused, error, .. } =
                 progress.observed.clone().unwrap_or_default();
             let state = match (is_in_place, row.is_removed) {
@@ -170,13 +170,13 @@ impl Gates {
                 (true, false) => GateState::Open,
                 (true, true) => GateState::Removed,
             };
-            let (held, backlog) = (works.gated.count(name), backlog + progress.untaken as u64);
+            let (held, backlog) = (works.gated().count(name), backlog + progress.untaken as u64);
             // A failure says nothing any more once its messages have been cancelled.
             let is_stuck = held > 0 || progress.retry_at == Time::NEVER;
             let forward_error = progress.forward_error.clone().filter(|_| is_stuck);
             let listed = listing::Gate {
                 definition: describe(name, row),
-                exchange: works.cx.settings.namespace.gate(name),
+                exchange: cx.settings.namespace.gate(name),
                 state,
                 backlog,
                 held,
@@ -196,21 +196,27 @@ impl Gates {
 
 impl Progress {
     /// Stops at the first message that has to stay in the queue, so that none overtakes it.
-    fn take(&mut self, works: &mut Works, name: &str, offers: &[Offer]) -> GateEffect {
+    fn take(
+        &mut self,
+        cx: &mut Context,
+        works: &mut Works,
+        name: &str,
+        offers: &[Offer],
+    ) -> GateEffect {
         let (mut count, mut refused) = (0, Vec::new());
-        let room = OUTBOX_JOBS.saturating_sub(works.gated.due(name).len());
+        let room = OUTBOX_JOBS.saturating_sub(works.gated().due(name).len());
         // A drain moves what is taken while it lasts.
-        self.intake_error = check_undrained(&works.cx).err().map(|refusal| refusal.message);
+        self.intake_error = check_undrained(cx).err().map(|refusal| refusal.message);
         for offer in offers.iter().take(room) {
-            if self.intake_error.is_some() || works.cx.is_turn_full() {
+            if self.intake_error.is_some() || cx.is_turn_full() {
                 break;
             }
             let submitted = (offer.clone().map_err(Refusal::bad))
-                .and_then(|job| works.submit(&Given::stored(job)));
+                .and_then(|job| works.submit(cx, &ParsedJob::stored(job)));
             match submitted {
                 Ok(answer) if answer.status == Status::Waiting => break,
                 Ok(answer) => {
-                    works.cx.count_answer(&answer);
+                    cx.count_answer(&answer);
                     self.totals.duplicates += u64::from(answer.status == Status::Duplicate);
                 }
                 Err(Refusal { code: ErrorCode::Full, message }) => {
@@ -226,9 +232,8 @@ impl Progress {
         GateEffect::Taken { count, refused }
     }
 
-    fn due(&self, works: &Works, name: &str) -> Time {
-        let cx = &works.cx;
-        if !self.in_flight.is_empty() || works.gated.due(name).len() == 0 || cx.is_draining() {
+    fn due(&self, cx: &Context, works: &Works, name: &str) -> Time {
+        if !self.in_flight.is_empty() || works.gated().due(name).len() == 0 || cx.is_draining() {
             return Time::NEVER;
         }
         let was_clock_set_back =
@@ -236,12 +241,12 @@ impl Progress {
         if was_clock_set_back { cx.now } else { self.retry_at }
     }
 
-    fn next_batch(&mut self, works: &Works, name: &str) -> Vec<Json> {
+    fn next_batch(&mut self, cx: &Context, works: &Works, name: &str) -> Vec<Json> {
         let (mut jobs, mut bytes) = (Vec::new(), 0);
-        for (accepted, key) in works.gated.due(name).take(self.batch_jobs) {
+        for (accepted, key) in works.gated().due(name).take(self.batch_jobs) {
             if bytes >= BATCH_BYTES {
                 break;
-            } else if let Some(job) = works.cx.store.work(&key).as_deref().and_then(Work::job) {
+            } else if let Some(job) = cx.store.work(&key).as_deref().and_then(Work::job) {
                 bytes += job.text.len();
                 jobs.push(job.text.clone());
                 self.in_flight.push((accepted, key));
@@ -250,24 +255,24 @@ impl Progress {
         jobs
     }
 
-    fn on_forwarded(&mut self, works: &mut Works, outcomes: Vec<Forwarded>) {
+    fn on_forwarded(&mut self, cx: &mut Context, works: &mut Works, outcomes: Vec<Forwarded>) {
         let mut failure: Option<Arc<str>> = None;
         for ((accepted, key), outcome) in self.in_flight.drain(..).zip(outcomes) {
             match outcome {
                 Forwarded::Passed => {
                     self.totals.passed += 1;
-                    works.end_gated(key, accepted, true);
+                    works.end_gated(cx, key, accepted, true);
                 }
                 Forwarded::Refused => {
                     self.totals.refused += 1;
-                    works.end_gated(key, accepted, false);
+                    works.end_gated(cx, key, accepted, false);
                 }
                 Forwarded::Failed(cause) => failure = failure.or(Some(cause)),
             }
         }
         self.forward_error = failure.map(|cause| clip(&cause, limits::ERROR_BYTES).into());
         if self.forward_error.is_some() {
-            self.retry_at = works.cx.now + RETRY_AFTER.doubled(self.failures, MAX_RETRY_AFTER);
+            self.retry_at = cx.now + RETRY_AFTER.doubled(self.failures, MAX_RETRY_AFTER);
             (self.failures, self.batch_jobs) = (self.failures.saturating_add(1), 1);
         } else {
             (self.failures, self.batch_jobs) = (0, BATCH_JOBS.min(2 * self.batch_jobs));

@@ -2,7 +2,7 @@
 
 use crate::{
     coordinator::{
-        rules::{scheduler::Policy, waiters::Waiters, works::Works},
+        rules::{context::Context, limits::Policy, waiters::Waiters, works::Works},
         store::{Attempt, Held, Name, Stage, Work},
     },
     protocol::{
@@ -13,9 +13,9 @@ use crate::{
 
 const LISTED_SETBACKS: usize = 5;
 
-pub(crate) fn inspect(works: &Works, key: Key) -> Answer {
-    let work = works.get(key);
-    let (state, history) = (works.state(&work), work.history());
+pub(crate) fn inspect(cx: &Context, works: &Works, key: Key) -> Answer {
+    let work = works.get(cx, key);
+    let (state, history) = (works.state(cx, &work), work.history());
     let mut answer = Answer::about(Status::Ok, key).in_state(state);
     if state == State::Absent {
         return answer;
@@ -35,23 +35,23 @@ pub(crate) fn inspect(works: &Works, key: Key) -> Answer {
         answer.error = latest.last().and_then(|attempt| attempt.error.clone());
     }
     if state.is_under_way() {
-        answer.waiters = Some(Waiters::count(&works.cx, key) as u64);
+        answer.waiters = Some(Waiters::count(cx, key) as u64);
         answer.attempt = (state != State::Requested).then_some(history.failures.saturating_add(1));
     }
     match &work.stage {
         Stage::Requested(_) | Stage::Running(_) => answer.until = work.claim().map(|it| it.until),
         Stage::Publishing(publishing) => answer.until = publishing.due,
         Stage::Held(held) => {
-            let (reason, until) = why_held(works, &work, held);
+            let (reason, until) = why_held(cx, &work, held);
             (answer.reason, answer.until) = (Some(reason.into()), until);
-            let first = first_job(works, &held.job.route.lane);
+            let first = first_job(cx, works, &held.job.route.lane);
             answer.behind = first.filter(|first| first.key != key).map(Box::new);
         }
-        Stage::Done(_) => answer.fresh_until = works.remembered_until(&work),
+        Stage::Done(_) => answer.fresh_until = works.remembered_until(cx, &work),
         Stage::Dead(dead) => {
             (answer.until, answer.error) =
-                (works.remembered_until(&work), Some(dead.error.clone()));
-            answer.fresh_until = works.fresh_until(&work);
+                (works.remembered_until(cx, &work), Some(dead.error.clone()));
+            answer.fresh_until = works.fresh_until(cx, &work);
             answer.attempt = Some(history.failures).filter(|failures| *failures > 0);
         }
         _ => {}
@@ -61,12 +61,12 @@ pub(crate) fn inspect(works: &Works, key: Key) -> Answer {
 }
 
 /// In an ordered lane, the job that the others wait behind.
-pub(super) fn first_job(works: &Works, lane: &Name) -> Option<FirstJob> {
-    let key = works.scheduler.first_in_order(&works.cx, lane)?;
-    let work = works.get(key);
+pub(super) fn first_job(cx: &Context, works: &Works, lane: &Name) -> Option<FirstJob> {
+    let key = works.scheduler().first_in_order(cx, lane)?;
+    let work = works.get(cx, key);
     let Label { url, worker, .. } = Label::of(&work.job()?.text);
     let (reason, until) = match &work.stage {
-        Stage::Held(held) => Some(why_held(works, &work, held)),
+        Stage::Held(held) => Some(why_held(cx, &work, held)),
         _ => None,
     }
     .unzip();
@@ -74,7 +74,7 @@ pub(super) fn first_job(works: &Works, lane: &Name) -> Option<FirstJob> {
         key,
         url: url.into(),
         worker: worker.into(),
-        state: works.state(&work),
+        state: works.state(cx, &work),
         reason: reason.map(String::from),
         until: until.flatten().filter(|until| *until != Time::NEVER),
     })
@@ -85,8 +85,8 @@ pub(crate) fn attempt(Attempt { ended, run, error }: &Attempt) -> listing::Attem
     listing::Attempt { at: *ended, took, caller, error: error.clone() }
 }
 
-pub(super) fn why_held(works: &Works, work: &Work, held: &Held) -> (&'static str, Option<Time>) {
-    let policy = Policy::of_job(&works.cx, &held.job);
+pub(super) fn why_held(cx: &Context, work: &Work, held: &Held) -> (&'static str, Option<Time>) {
+    let policy = Policy::of_job(cx, &held.job);
     match (&work.history().stopping, held.until, policy.paused_until) {
         (Some(stopping), until, _) if Some(stopping.until) > until => {
             ("revoked", Some(stopping.until))

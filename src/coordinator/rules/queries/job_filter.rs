@@ -7,7 +7,7 @@ use wildmatch::WildMatch;
 use super::scan::{Effort, Part, pattern};
 use crate::{
     coordinator::{
-        rules::works::Works,
+        rules::{context::Context, works::Works},
         store::{Stage, Work},
     },
     protocol::{JobFilter, Json, Key, Label, Refusal, host_lane, limits},
@@ -17,6 +17,7 @@ use crate::{
 const KEY_DIGITS: usize = 8;
 
 pub(super) struct Matcher<'a> {
+    cx: &'a Context,
     works: &'a Works,
     filter: &'a JobFilter,
     names: Option<Names<'a>>,
@@ -35,8 +36,13 @@ struct Names<'a> {
 }
 
 impl<'a> Matcher<'a> {
-    pub fn new(works: &'a Works, filter: &'a JobFilter) -> Result<Matcher<'a>, Refusal> {
+    pub fn new(
+        cx: &'a Context,
+        works: &'a Works,
+        filter: &'a JobFilter,
+    ) -> Result<Matcher<'a>, Refusal> {
         Ok(Matcher {
+            cx,
             works,
             filter,
             names: filter
@@ -54,11 +60,11 @@ impl<'a> Matcher<'a> {
     /// `false` for a work whose job the coordinator does not keep.
     pub fn admits(&self, key: Key, work: &Work, effort: &mut Effort) -> bool {
         let Some((job, error)) = text_of(work) else { return false };
-        let (Matcher { works, filter, .. }, error) = (self, error.unwrap_or_default());
-        let age = works.cx.now - work.since;
+        let (Matcher { cx, works, filter, .. }, error) = (self, error.unwrap_or_default());
+        let age = cx.now - work.since;
         effort.spend(job.len() + error.len());
-        works.remembered_until(work).is_none_or(|until| until > works.cx.now)
-            && filter.state.is_none_or(|state| state == works.state(work))
+        works.remembered_until(cx, work).is_none_or(|until| until > cx.now)
+            && filter.state.is_none_or(|state| state == works.state(cx, work))
             && filter.older_than.is_none_or(|least| age >= least)
             && filter.newer_than.is_none_or(|most| age < most)
             && filter.until.is_none_or(|until| work.since <= until)

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     coordinator::{
-        rules::works::Works,
+        rules::{context::Context, works::Works},
         store::{Name, Stage, Work},
     },
     protocol::{Answer, JobFilter, Json, Key, Label, Refusal, State, Time, Token, listing},
@@ -31,28 +31,34 @@ enum Position {
 }
 
 /// Unfinished jobs lane by lane, each lane's in order of acceptance, and then the dead ones.
-pub(crate) fn jobs(works: &Works, paging: Paging, filter: &JobFilter) -> Result<Answer, Refusal> {
-    let matcher = Matcher::new(works, filter)?;
+pub(crate) fn jobs(
+    cx: &Context,
+    works: &Works,
+    paging: Paging,
+    filter: &JobFilter,
+) -> Result<Answer, Refusal> {
+    let matcher = Matcher::new(cx, works, filter)?;
     let after = cursor(paging.after, |cursor| serde_json::from_str(cursor).ok())?;
     let mut matches = Matches::new(paging.count, paging.only_count);
     let one = filter.key.map(|key| Position::Dead(Time(0), key));
-    let all = filter.key.is_none().then(|| positions(works, &matcher, after, filter.state));
+    let all = filter.key.is_none().then(|| positions(cx, works, &matcher, after, filter.state));
     let rows = one.into_iter().chain(all.into_iter().flatten()).map(|position| (position, ()));
     let last =
         scan(rows, |&(Position::Unfinished(.., key) | Position::Dead(_, key)), (), effort| {
-            let work = works.get(key);
-            !matcher.admits(key, &work, effort) || matches.add(|| describe(works, key, &work))
+            let work = works.get(cx, key);
+            !matcher.admits(key, &work, effort) || matches.add(|| describe(cx, works, key, &work))
         });
     Ok(matches.answer(last.map(|position| Json::of(&position).text().into())))
 }
 
 /// Passes over whole lanes and states that cannot match.
-fn positions(
-    works: &Works,
-    matcher: &Matcher<'_>,
+fn positions<'a>(
+    cx: &'a Context,
+    works: &'a Works,
+    matcher: &'a Matcher<'a>,
     after: Option<Position>,
     state: Option<State>,
-) -> impl Iterator<Item = Position> {
+) -> impl Iterator<Item = Position> + use<'a> {
     let (unfinished, dead) = match after {
         None => (Some(None), None),
         Some(Position::Unfinished(lane, accepted, key)) => {
@@ -61,11 +67,11 @@ fn positions(
         Some(Position::Dead(since, key)) => (None, Some((since, key))),
     };
     let unfinished =
-        unfinished.filter(|_| state != Some(State::Dead)).into_iter().flat_map(|after| {
+        unfinished.filter(|_| state != Some(State::Dead)).into_iter().flat_map(move |after| {
             let only = matcher.only_lane();
             let jobs = works
-                .scheduler
-                .jobs_after(&works.cx, after.max(only.map(|it| (it.into(), 0, Key::MIN))));
+                .scheduler()
+                .jobs_after(cx, after.max(only.map(|it| (it.into(), 0, Key::MIN))));
             jobs.take_while(move |(lane, ..)| only.is_none_or(|only| only == &**lane))
         });
     let dead = state.is_none_or(|state| state == State::Dead).then(|| works.dead_after(dead));
@@ -75,18 +81,23 @@ fn positions(
 
 /// Oldest first. The answer's `until` is when the newest of all died: as a filter, it keeps jobs
 /// that die later out of the pages that follow.
-pub(crate) fn dead(works: &Works, paging: Paging, filter: &JobFilter) -> Result<Answer, Refusal> {
+pub(crate) fn dead(
+    cx: &Context,
+    works: &Works,
+    paging: Paging,
+    filter: &JobFilter,
+) -> Result<Answer, Refusal> {
     let read = |cursor: &str| {
         let (since, key) = cursor.split_once('-')?;
         Some((Time(since.parse().ok()?), Key::from_hex(key)?))
     };
-    let (after, matcher) = (cursor(paging.after, read)?, Matcher::new(works, filter)?);
-    let one = filter.key.and_then(|key| Some((works.cx.store.work(&key)?.since, key)));
+    let (after, matcher) = (cursor(paging.after, read)?, Matcher::new(cx, works, filter)?);
+    let one = filter.key.and_then(|key| Some((cx.store.work(&key)?.since, key)));
     let all = filter.key.is_none().then(|| works.dead_after(after));
     let rows = one.into_iter().chain(all.into_iter().flatten()).map(|position| (position, ()));
     let mut matches = Matches::new(paging.count, paging.only_count);
     let last = scan(rows, |&(since, key), (), effort| {
-        let Some(work) = works.cx.store.work(&key) else { return true };
+        let Some(work) = cx.store.work(&key) else { return true };
         let Stage::Dead(dead) = &work.stage else { return true };
         let listed =
             || listing::Dead { key, since, error: dead.error.clone(), job: dead.job.clone() };
@@ -96,11 +107,11 @@ pub(crate) fn dead(works: &Works, paging: Paging, filter: &JobFilter) -> Result<
     Ok(Answer { until, ..matches.answer(last.map(|(since, key)| format!("{}-{key}", since.0))) })
 }
 
-fn describe(works: &Works, key: Key, work: &Work) -> listing::Job {
+fn describe(cx: &Context, works: &Works, key: Key, work: &Work) -> listing::Job {
     let (job, error) = text_of(work).unzip();
     let label = job.map(Label::of).unwrap_or_default();
     let (reason, until) = match &work.stage {
-        Stage::Held(held) => Some(why_held(works, work, held)).unzip(),
+        Stage::Held(held) => Some(why_held(cx, work, held)).unzip(),
         _ => (None, None),
     };
     listing::Job {
@@ -110,7 +121,7 @@ fn describe(works: &Works, key: Key, work: &Work) -> listing::Job {
         worker: label.worker.into(),
         processor: Some(label.processor.into()).filter(|it: &String| !it.is_empty()),
         exact: label.exact,
-        state: works.state(work),
+        state: works.state(cx, work),
         since: work.since,
         reason: reason.map(String::from),
         until: until.flatten().filter(|until| *until != Time::NEVER),

@@ -6,7 +6,7 @@ use super::{
     scan::{Effort, Part, pattern, scan},
 };
 use crate::{
-    coordinator::rules::works::Works,
+    coordinator::rules::{context::Context, works::Works},
     protocol::{
         Answer, Json, LaneFilter, Refusal,
         listing::{Lane, LaneOrder},
@@ -19,12 +19,13 @@ const LANE_BYTES: usize = 400;
 /// Lanes are looked at by name. In any other order, a page has the first of the lanes that its
 /// call looked at, so the first of all are among those of all pages.
 pub(crate) fn lanes(
+    cx: &Context,
     works: &Works,
     after: Option<String>,
     count: Option<u32>,
     filter: &LaneFilter,
 ) -> Result<Answer, Refusal> {
-    let Works { cx, scheduler, .. } = works;
+    let scheduler = works.scheduler();
     let pattern = pattern(filter.matching.as_deref())?;
     let search = Part::new("search", filter.search.as_deref())?;
     let admits = |lane: &Lane, effort: &mut Effort| {
@@ -45,7 +46,7 @@ pub(crate) fn lanes(
     order.sort(&mut found);
     found.truncate(page_items(count));
     for lane in found.iter_mut().filter(|lane| lane.ordered == Some(true)) {
-        lane.behind = first_job(works, &lane.lane.as_str().into());
+        lane.behind = first_job(cx, works, &lane.lane.as_str().into());
     }
     Ok(Answer { items: Some(Json::of(&found)), count: total, cursor: last, ..Answer::default() })
 }

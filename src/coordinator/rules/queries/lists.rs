@@ -9,7 +9,7 @@ use crate::{
         rules::{
             context::Context,
             flows::{Flows, members_from},
-            kinds::Processes,
+            processes::Processes,
             schedules::calendar::next_tick,
             works::Works,
         },
@@ -27,7 +27,7 @@ pub(crate) fn callers(
     after: Option<String>,
     count: Option<u32>,
 ) -> Answer {
-    let callers = works.callers.list_after(&after.unwrap_or_default()).map(|caller| {
+    let callers = works.callers().list_after(&after.unwrap_or_default()).map(|caller| {
         let process = processes.of_caller(&caller.caller.as_str().into());
         listing::Caller { process: process.map(|it| it.name.clone()), ..caller }
     });
@@ -107,12 +107,12 @@ pub(super) fn cursor<T>(
     after.map(|after| read(&after).ok_or_else(altered)).transpose()
 }
 
-pub(crate) fn page_items(count: Option<u32>) -> usize {
+pub(super) fn page_items(count: Option<u32>) -> usize {
     count.map_or(DEFAULT_PAGE_ITEMS, |count| (count as usize).clamp(1, limits::PAGE_ITEMS))
 }
 
 /// The first of `items`, each of which comes with the cursor that would follow it.
-pub(crate) fn page<T: Serialize>(
+pub(super) fn page<T: Serialize>(
     items: impl Iterator<Item = (String, T)>,
     count: Option<u32>,
 ) -> Answer {

@@ -3,21 +3,20 @@
 mod inspect;
 mod job_filter;
 mod jobs;
+pub(super) mod kinds;
 mod lanes;
 mod lists;
 mod scan;
+mod workers;
 
 pub(super) use inspect::{attempt, inspect};
 pub(super) use jobs::{Paging, dead, jobs};
 pub(super) use lanes::lanes;
-pub(super) use lists::{callers, flows, members, page, page_items, schedules};
+pub(super) use lists::{callers, flows, members, schedules};
+pub(super) use workers::Listings;
 
 use super::{
-    context::Context,
-    flows::Flows,
-    gates::Gates,
-    kinds::{self, Processes},
-    standbys::Standbys,
+    context::Context, flows::Flows, gates::Gates, processes::Processes, standbys::Standbys,
     works::Works,
 };
 use crate::protocol::{Answer, listing::Overview};
@@ -29,13 +28,14 @@ pub(super) fn ping(cx: &Context) -> Answer {
 }
 
 pub(super) fn overview(
+    cx: &Context,
     works: &Works,
     flows: &Flows,
     gates: &Gates,
     processes: &Processes,
     standbys: &Standbys,
 ) -> Overview {
-    let Works { cx, scheduler, callers, .. } = works;
+    let (scheduler, callers) = (works.scheduler(), works.callers());
     Overview {
         leader: cx.settings.name.clone(),
         version: env!("CARGO_PKG_VERSION").into(),
@@ -46,7 +46,7 @@ pub(super) fn overview(
         states: works.states(),
         waiting: scheduler.waiting(),
         queues: scheduler.longest_queues(),
-        unserved: kinds::unserved(works, processes),
+        unserved: kinds::unserved(cx, works, processes),
         stored_bytes: cx.store.bytes(),
         max_stored_bytes: cx.settings.max_stored_bytes,
         remembered: works.remembered(),
@@ -55,7 +55,7 @@ pub(super) fn overview(
         lanes: scheduler.lane_count(cx) as u64,
         flows: flows.count() as u64,
         schedules: cx.store.schedules.len() as u64,
-        gates: gates.list(works).collect(),
+        gates: gates.list(cx, works).collect(),
         hears_events: callers.hears_events(),
         totals: cx.totals,
     }

@@ -1,14 +1,14 @@
 //! Whether a lane takes a new job, and whether one of its jobs may start.
 
-use super::{
-    Scheduler, Timer,
-    policy::{Policy, bucket},
-    rate::Rate,
-};
+use super::{Scheduler, Timer};
 use crate::{
     coordinator::{
-        rules::{context::Context, given::Given},
-        store::{KeptJob, Name, Route, Spending, Stage, Work},
+        rules::{
+            context::Context,
+            limits::{Policy, WAIT_FOR_RATE, opens_for_start},
+            parsed_job::ParsedJob,
+        },
+        store::{KeptJob, Route, Stage, Work},
     },
     protocol::{ErrorCode, Refusal, Span, Time},
 };
@@ -16,10 +16,6 @@ use crate::{
 /// A lane may keep this many times the bytes that are still free. So the fuller the store, the
 /// smaller the lanes that are refused, and there is always some room for a new one.
 const SHARE_OF_FREE: u64 = 16;
-/// A `start` that is early by no more than this waits for its lane's rate. Sending the job through
-/// its queue again would lose the lane more than that.
-const WAIT_FOR_RATE: Span = Span(200);
-const DEFAULT_BUDGET_FOR: Span = Span::hours(24);
 /// Nobody can say when a lane's slot comes free, so each slot is asked for this often.
 const ASK_FOR_SLOT_EVERY: Span = Span(50);
 /// A lane may be resumed, or its rate raised, so no consumer is sent away for longer than this.
@@ -50,35 +46,15 @@ pub(crate) enum Admission {
 
 impl Scheduler {
     /// For a new job that must be kept, since its delay or its lane would not let it overflow.
-    pub fn check_storage_share(&self, cx: &Context, given: &Given) -> Result<(), Refusal> {
-        let is_delayed = given.job.delay.is_some() || given.job.at.is_some();
-        let may_overflow = || !is_delayed && Policy::of(cx, &given.route(cx)).is_unlimited();
-        if self.is_within_storage_share(cx, &given.lane) || may_overflow() {
+    pub fn check_storage_share(&self, cx: &Context, parsed: &ParsedJob) -> Result<(), Refusal> {
+        let is_delayed = parsed.job.delay.is_some() || parsed.job.at.is_some();
+        let may_overflow = || !is_delayed && Policy::of(cx, &parsed.route(cx)).is_unlimited();
+        if self.is_within_storage_share(cx, &parsed.lane) || may_overflow() {
             return Ok(());
         }
         let message = "the job's lane holds its whole share of the stored state; try again once \
                        some of its jobs have run, or raise the coordinator's --max-stored";
         Err(Refusal::new(ErrorCode::Full, message))
-    }
-
-    /// Counts a new job against its lane's budget.
-    pub fn spend_budget(&mut self, cx: &mut Context, lane: &str) -> Result<(), Refusal> {
-        let limits = Policy::of_lane(cx, lane).limits;
-        let Some(budget) = limits.budget else { return Ok(()) };
-        let fresh =
-            Spending { jobs: 0, until: cx.now + limits.budget_for.unwrap_or(DEFAULT_BUDGET_FOR) };
-        let Spending { jobs, until } = spending(cx, lane).unwrap_or(fresh);
-        if jobs >= budget {
-            let message = format!(
-                "the lane `{lane}` has spent its budget of {budget} new jobs until {until}; raise \
-                 it with `warrener limit --budget`"
-            );
-            return Err(Refusal::new(ErrorCode::OverBudget, message));
-        }
-        self.change_lane(cx, &lane.into(), |row| {
-            row.spending = Some(Spending { jobs: jobs + 1, until })
-        });
-        Ok(())
     }
 
     /// Charges the lane for a job that may run.
@@ -101,14 +77,14 @@ impl Scheduler {
             return self.refuse(cx, start, &policy);
         }
         if let Some(rate) = policy.rate(job.cost) {
-            let opens_at = rate.opens_at(bucket(cx, lane, |row| row.starts));
+            let opens_at = opens_for_start(cx, lane, &policy, job.cost);
             // A booking that is further ahead was made under another rate, or another clock.
             let booked = self.lanes.get(lane).map(|backlog| backlog.activity().booked_until);
             let booked = booked
                 .filter(|until| !has_waited && *until <= cx.now + WAIT_FOR_RATE + WAIT_FOR_RATE);
             let at = opens_at.max(booked.unwrap_or_default());
             if at <= cx.now {
-                self.charge_start(cx, lane, rate, opens_at);
+                self.limiter.charge_start(cx, lane, &policy, job.cost);
             } else if has_waited || at > cx.now + WAIT_FOR_RATE {
                 return self.refuse(cx, start, &policy);
             } else {
@@ -132,18 +108,20 @@ impl Scheduler {
     fn is_out_of_turn(&self, cx: &Context, job: &KeptJob) -> bool {
         let Route { lane, queue } = &job.route;
         cx.settings.is_fair(queue)
-            && self
-                .queues
-                .get(queue)
-                .is_some_and(|queue| queue.is_overfull() && queue.has_ready_lane_beside(lane))
+            && self.queues.get(queue).is_some_and(|queue| {
+                queue.is_overfull() && queue.rotation.has_ready_lane_beside(lane)
+            })
     }
 
     /// Refunds the publish bucket for a job that was charged and did not run, unless other jobs
     /// are on their way.
     pub(super) fn refund_publish(&mut self, cx: &mut Context, work: &Work, route: &Route) {
-        let line = self.lanes.get(&route.lane).and_then(|backlog| backlog.line(&route.queue));
-        if line.is_none_or(|line| line.dispatched <= u32::from(work.is_dispatched())) {
-            self.change_lane(cx, &route.lane, |row| row.publishes = row.starts);
+        let lane_queue =
+            self.lanes.get(&route.lane).and_then(|backlog| backlog.lane_queue(&route.queue));
+        if lane_queue
+            .is_none_or(|lane_queue| lane_queue.dispatched <= u32::from(work.is_dispatched()))
+        {
+            self.limiter.refund_publishes(cx, &route.lane);
         }
     }
 
@@ -152,14 +130,13 @@ impl Scheduler {
     pub fn ask_again_at(&mut self, cx: &Context, job: &KeptJob) -> Time {
         let (lane, policy) = (&job.route.lane, Policy::of_job(cx, job));
         let (rate, timer) = (policy.rate(job.cost), Timer::AskAgain(lane.clone()));
-        let starts = bucket(cx, lane, |row| row.starts);
         let slots = policy.limits.concurrency.unwrap_or(1).into();
         let for_slot = Span(ASK_FOR_SLOT_EVERY.0.div_ceil(slots));
         let gap = rate.map_or(for_slot, |rate| rate.for_publishes().gap());
         let earliest = [
             Some(cx.now + ASK_FOR_SLOT_EVERY),
             policy.paused_until.map(|until| until.min(cx.now + ASK_WHILE_PAUSED_EVERY)),
-            rate.map(|rate| rate.opens_at(starts)),
+            Some(opens_for_start(cx, lane, &policy, job.cost)),
             self.timers.get(&timer).map(|last| last + gap),
         ];
         let at = earliest.into_iter().flatten().fold(cx.now, Time::max);
@@ -173,22 +150,6 @@ impl Scheduler {
     pub(super) fn is_within_storage_share(&self, cx: &Context, lane: &str) -> bool {
         let bytes = self.lanes.get(lane).map_or(0, |backlog| backlog.tally.bytes);
         bytes < cx.free_bytes().saturating_mul(SHARE_OF_FREE)
-    }
-
-    pub(super) fn charge_start(
-        &mut self,
-        cx: &mut Context,
-        lane: &Name,
-        rate: Rate,
-        opened_at: Time,
-    ) {
-        let (now, bucket) = (cx.now, bucket(cx, lane, |row| row.starts));
-        // The rate is what held this start back, give or take the trip through the queue.
-        let is_binding = now <= opened_at + rate.gap() + WAIT_FOR_RATE;
-        self.change_lane(cx, lane, |row| {
-            row.starts = Some(rate.charge(bucket, now));
-            super::learning::note_start(row, is_binding, now);
-        });
     }
 
     fn refuse(&mut self, cx: &mut Context, start: &Start<'_>, policy: &Policy) -> Admission {
@@ -224,8 +185,4 @@ impl Scheduler {
             queue.progress.note_head(work.since, cx.now);
         }
     }
-}
-
-pub(super) fn spending(cx: &Context, lane: &str) -> Option<Spending> {
-    cx.store.lanes.get(lane)?.spending.filter(|spending| spending.until > cx.now)
 }

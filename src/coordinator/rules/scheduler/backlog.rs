@@ -8,9 +8,12 @@ use std::{
 
 use smallvec::SmallVec;
 
-use super::{policy::Policy, sharing::Sharing};
+use super::sharing::Sharing;
 use crate::{
-    coordinator::store::{Frontier, Name, Route},
+    coordinator::{
+        rules::limits::Policy,
+        store::{Frontier, Name, Route},
+    },
     protocol::{Key, Time, Token},
 };
 
@@ -20,7 +23,7 @@ use crate::{
 pub(super) struct Backlog {
     pub tally: Tally,
     /// Sorted by queue. They are apart so that a queue without consumers holds up no other.
-    pub lines: SmallVec<[Line; 1]>,
+    pub lane_queues: SmallVec<[LaneQueue; 1]>,
     activity: Option<Box<Activity>>,
 }
 
@@ -50,7 +53,7 @@ static NO_ACTIVITY: Activity = Activity {
 };
 
 /// The jobs of one lane that wait for one queue.
-pub(super) struct Line {
+pub(super) struct LaneQueue {
     pub queue: Name,
     pub waiting: Tally,
     pub dispatched: u32,
@@ -62,7 +65,7 @@ pub(super) struct Line {
     pub virtual_time: u64,
     /// Whether its last job to go had run before.
     pub last_was_retry: bool,
-    /// Orders a lane's lines by when each last used some of the lane's room.
+    /// Orders a lane's lane queues by when each last used some of the lane's room.
     pub served: u64,
 }
 
@@ -76,25 +79,25 @@ pub(super) struct Tally {
 }
 
 impl Backlog {
-    pub fn line(&self, queue: &str) -> Option<&Line> {
-        self.find(queue).ok().map(|at| &self.lines[at])
+    pub fn lane_queue(&self, queue: &str) -> Option<&LaneQueue> {
+        self.find(queue).ok().map(|at| &self.lane_queues[at])
     }
 
-    pub fn line_mut(&mut self, queue: &str) -> Option<&mut Line> {
-        self.find(queue).ok().map(|at| &mut self.lines[at])
+    pub fn lane_queue_mut(&mut self, queue: &str) -> Option<&mut LaneQueue> {
+        self.find(queue).ok().map(|at| &mut self.lane_queues[at])
     }
 
-    /// `served` and `virtual_time` are for a line that is new.
-    pub fn line_or_insert(
+    /// `served` and `virtual_time` are for a lane queue that is new.
+    pub fn lane_queue_or_insert(
         &mut self,
         queue: &Name,
         served: u64,
         virtual_time: impl FnOnce() -> u64,
-    ) -> &mut Line {
+    ) -> &mut LaneQueue {
         let at = self.find(queue).unwrap_or_else(|at| {
             let (waiting, dispatched, is_unlimited, is_ready, last_was_retry) = Default::default();
             let (queue, virtual_time) = (queue.clone(), virtual_time());
-            let line = Line {
+            let lane_queue = LaneQueue {
                 queue,
                 waiting,
                 dispatched,
@@ -104,17 +107,17 @@ impl Backlog {
                 last_was_retry,
                 served,
             };
-            self.lines.insert(at, line);
+            self.lane_queues.insert(at, lane_queue);
             at
         });
-        &mut self.lines[at]
+        &mut self.lane_queues[at]
     }
 
-    pub fn remove_line(&mut self, queue: &str) {
+    pub fn remove_lane_queue(&mut self, queue: &str) {
         let Ok(at) = self.find(queue) else { return };
-        let line = self.lines.remove(at);
+        let lane_queue = self.lane_queues.remove(at);
         if let Some(activity) = &mut self.activity {
-            activity.sharing.remove(line.served, &line.queue);
+            activity.sharing.remove(lane_queue.served, &lane_queue.queue);
         }
     }
 
@@ -128,7 +131,7 @@ impl Backlog {
 
     /// Frees what it no longer needs, and returns whether that is everything.
     pub fn prune(&mut self) -> bool {
-        let is_shared = self.lines.len() > 1;
+        let is_shared = self.lane_queues.len() > 1;
         self.activity.take_if(|it| {
             (!is_shared || it.sharing == Sharing::NONE)
                 && it.unpaged.is_empty()
@@ -168,7 +171,7 @@ impl Backlog {
             (*queue == route.queue && *found == has_run).then_some(*position)
         };
         let new = first(false).into_iter().chain(frontier.first_new(route)).min();
-        let last_was_retry = self.line(&route.queue)?.last_was_retry;
+        let last_was_retry = self.lane_queue(&route.queue)?.last_was_retry;
         #[cfg(test)]
         let last_was_retry =
             last_was_retry || crate::coordinator::simulator::Planted::RetriesLast.is_in();
@@ -191,7 +194,7 @@ impl Backlog {
     }
 
     fn find(&self, queue: &str) -> Result<usize, usize> {
-        self.lines.binary_search_by(|line| (*line.queue).cmp(queue))
+        self.lane_queues.binary_search_by(|lane_queue| (*lane_queue.queue).cmp(queue))
     }
 }
 

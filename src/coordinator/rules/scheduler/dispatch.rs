@@ -1,13 +1,12 @@
-//! Fairness: picking the job whose turn it is, and publishing it if its queue is fed.
+//! Picking the job whose turn it is, and saying whether it enters its queue.
 
-use super::{
-    Scheduler, Timer, job_paused_until,
-    policy::{Policy, bucket},
-    window::IDLE_WINDOW,
-};
+use super::{Scheduler, Timer, job_paused_until};
 use crate::{
     coordinator::{
-        rules::context::Context,
+        rules::{
+            context::Context,
+            limits::{LaneUse, Policy, opens_for_publish, opens_for_start, window::IDLE_WINDOW},
+        },
         store::{KeptJob, Route, Stage, Work},
     },
     protocol::{Key, Time},
@@ -27,7 +26,7 @@ pub(crate) enum PublishMode {
 
 /// What the scheduler wants done to a work.
 pub(crate) enum Task {
-    Publish(Key, PublishMode),
+    Publish(Box<NextJob>, PublishMode),
     Cancel(Key),
 }
 
@@ -41,9 +40,9 @@ pub(crate) struct NextJob {
     is_retry: bool,
 }
 
-/// Why a line cannot go now.
+/// Why a lane queue cannot go now.
 enum Obstacle {
-    /// Its lane has no room for any line, or for none but another. Look again then.
+    /// Its lane has no room for any lane queue, or for none but another. Look again then.
     Lane(Time),
     /// It is paused or busy by itself, and a change to that will wake it.
     Own,
@@ -56,8 +55,8 @@ impl Scheduler {
         if self.cancelling.contains(lane) || !Policy::of_job(cx, job).is_unlimited() {
             return None;
         }
-        let line = self.lanes.get(lane).and_then(|backlog| backlog.line(name));
-        let is_behind = line.is_some_and(|line| line.waiting.jobs > 0);
+        let lane_queue = self.lanes.get(lane).and_then(|backlog| backlog.lane_queue(name));
+        let is_behind = lane_queue.is_some_and(|lane_queue| lane_queue.waiting.jobs > 0);
         let queue = self.queue(cx, name);
         let mode = if !queue.demand.is_fed() || queue.demand.has_takers {
             // The newest overflow, since the leader reads the oldest back.
@@ -66,7 +65,7 @@ impl Scheduler {
             return None;
         } else if !cx.settings.is_fair(name) {
             PublishMode::Straight
-        } else if queue.first_ready().is_some() || !queue.has_room(true, false) {
+        } else if queue.rotation.first_ready().is_some() || !queue.has_room(true, false) {
             return None;
         } else if is_too_large(cx, job) {
             PublishMode::Straight
@@ -79,10 +78,12 @@ impl Scheduler {
 
     /// Takes one step of each kind that is due. Call it again until the deadline is in the future.
     pub fn next_task(&mut self, cx: &mut Context) -> Option<Task> {
+        self.limiter.step(cx, |lane| LaneUse {
+            has_jobs: self.lanes.contains_key(lane),
+            may_have_old_jobs: self.broker_only > 0 || self.cancelling.contains(lane),
+        });
+        self.wake_changed_lanes(cx);
         match self.timers.pop_due(cx.now) {
-            Some(Timer::Lane(lane)) => self.expire_lane(cx, &lane),
-            Some(Timer::Breaker(id)) => self.expire_breaker(cx, &id),
-            Some(Timer::Kind(kind)) => self.put_kind_pause(cx, kind, None),
             Some(Timer::Rate(lane)) => self.wake_for_room(cx, &lane),
             Some(Timer::Queue(queue)) => self.measure_or_forget(cx, &queue),
             Some(Timer::AskAgain(_)) | None => {}
@@ -105,9 +106,13 @@ impl Scheduler {
         let is_fair = cx.settings.is_fair(&name);
         // Unlimited jobs then bypass the window, so they go before lanes that wait for room in it.
         let goes_straight = !is_fair || queue.is_overflowing(cx.free_bytes());
-        let lane = queue.first_unlimited().filter(|_| goes_straight).or(queue.first_ready())?;
+        let lane = queue
+            .rotation
+            .first_unlimited()
+            .filter(|_| goes_straight)
+            .or(queue.rotation.first_ready())?;
         let route = Route { lane: lane.clone(), queue: name.clone() };
-        let Some(next) = self.try_line(cx, route, false) else {
+        let Some(next) = self.try_route(cx, route, false) else {
             self.wake_queue(&name);
             return None;
         };
@@ -136,12 +141,12 @@ impl Scheduler {
             self.note_served(cx.now, &next.job.route, &next.policy);
         }
         self.take_turn(cx, &next);
-        Some(Task::Publish(next.key, mode))
+        Some(Task::Publish(Box::new(next), mode))
     }
 
-    /// The line's next job, if its lane lets that go now. Otherwise the line is no longer ready.
+    /// The lane queue's next job, if its lane lets that go now. Otherwise the lane queue is no longer ready.
     /// With `starts_now` the job is for a taker, and no `start` will follow.
-    pub(super) fn try_line(
+    pub(super) fn try_route(
         &mut self,
         cx: &Context,
         route: Route,
@@ -156,8 +161,8 @@ impl Scheduler {
             Ok(next) => return Some(next),
             Err(obstacle) => obstacle,
         };
-        let line = self.lanes.get_mut(&route.lane)?.line_mut(&route.queue)?;
-        self.queues.get_mut(&route.queue)?.set_ready(&route.lane, line, false);
+        let lane_queue = self.lanes.get_mut(&route.lane)?.lane_queue_mut(&route.queue)?;
+        self.queues.get_mut(&route.queue)?.rotation.set_ready(&route.lane, lane_queue, false);
         match obstacle {
             Obstacle::Lane(until) => {
                 self.note_blocked(&route);
@@ -169,25 +174,21 @@ impl Scheduler {
         None
     }
 
-    /// Moves the job's line to the back of its queue's turns, and charges the lane for a publish.
+    /// Moves the job's lane queue to the back of its queue's turns, and charges the lane for a publish.
     pub(super) fn take_turn(&mut self, cx: &mut Context, next: &NextJob) {
         let (Route { lane, queue }, policy) = (&next.job.route, &next.policy);
         let is_within_share = self.is_within_storage_share(cx, lane);
-        let line = self.lanes.get_mut(lane).and_then(|backlog| backlog.line_mut(queue));
-        let Some((line, queue)) = line.zip(self.queues.get_mut(queue)) else { return };
-        queue.set_ready(lane, line, false);
-        line.virtual_time = queue.take_turn(line.virtual_time, policy.limits.weight.unwrap_or(1));
-        line.last_was_retry = next.is_retry;
+        let lane_queue = self.lanes.get_mut(lane).and_then(|backlog| backlog.lane_queue_mut(queue));
+        let Some((lane_queue, queue)) = lane_queue.zip(self.queues.get_mut(queue)) else { return };
+        queue.rotation.set_ready(lane, lane_queue, false);
+        lane_queue.virtual_time =
+            queue.rotation.take_turn(lane_queue.virtual_time, policy.limits.weight.unwrap_or(1));
+        lane_queue.last_was_retry = next.is_retry;
         if is_within_share {
             queue.requeued = 0;
         }
         if !policy.is_unlimited() {
-            let (rate, now) = (policy.rate(next.job.cost), cx.now);
-            let bucket = bucket(cx, lane, |row| row.publishes);
-            self.change_lane(cx, lane, |row| {
-                row.publishes = rate.map(|rate| rate.for_publishes().charge(bucket, now));
-                row.advisory.iter_mut().for_each(|advisory| super::settings::renew(advisory, now));
-            });
+            self.limiter.charge_publish(cx, lane, policy, next.job.cost);
         }
     }
 
@@ -195,7 +196,7 @@ impl Scheduler {
         let policy = Policy::of(cx, route);
         let backlog = self.lanes.get(&route.lane).filter(|_| policy.paused_until.is_none());
         let backlog = backlog.ok_or(Obstacle::Own)?;
-        let dispatched = backlog.line(&route.queue).ok_or(Obstacle::Own)?.dispatched;
+        let dispatched = backlog.lane_queue(&route.queue).ok_or(Obstacle::Own)?.dispatched;
         // A gate's jobs have no `start` to pace them, and would all pass at once when a missing
         // target returns. So only a second's worth may be dispatched.
         let is_ahead = |rate| f64::from(dispatched) >= rate && cx.is_gate(&route.queue);
@@ -220,15 +221,13 @@ impl Scheduler {
         if job_paused_until(cx, &job).is_some() {
             return Err(Obstacle::Own);
         }
-        let opens_at = policy.rate(job.cost).map(|rate| {
-            let publishes =
-                rate.for_publishes().opens_at(bucket(cx, &route.lane, |row| row.publishes));
-            let starts = bucket(cx, &route.lane, |row| row.starts).filter(|_| starts_now);
-            publishes.max(rate.opens_at(starts))
-        });
-        match opens_at.filter(|at| *at > cx.now) {
-            Some(opens_at) => Err(Obstacle::Lane(opens_at)),
-            None => Ok(NextJob { key, work, job, policy, is_retry }),
+        let mut opens_at = opens_for_publish(cx, &route.lane, &policy, job.cost);
+        if starts_now {
+            opens_at = opens_at.max(opens_for_start(cx, &route.lane, &policy, job.cost));
+        }
+        match opens_at > cx.now {
+            true => Err(Obstacle::Lane(opens_at)),
+            false => Ok(NextJob { key, work, job, policy, is_retry }),
         }
     }
 }

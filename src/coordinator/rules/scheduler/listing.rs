@@ -2,17 +2,15 @@
 
 use std::{cmp::Reverse, iter, ops::Bound};
 
-use super::{
-    Scheduler,
-    admission::spending,
-    backlog::Line,
-    breaker::breakers_of,
-    kind_pauses::queue_pauses_of,
-    policy::{EVERY_LANE, Policy},
-};
+use super::{Scheduler, backlog::LaneQueue};
 use crate::{
     coordinator::{
-        rules::context::Context,
+        rules::{
+            context::Context,
+            limits::{
+                EVERY_LANE, Policy, breakers_of, kind_paused_until, queue_pauses_of, spending,
+            },
+        },
         store::{Name, Route},
     },
     protocol::{Key, Time, limits, listing},
@@ -87,6 +85,13 @@ impl Scheduler {
         self.queues.iter().filter(|(_, queue)| queue.is_unserved()).map(|(name, _)| name)
     }
 
+    /// A paused kind that has jobs waiting in the lane.
+    pub fn paused_kind_in<'a>(&'a self, cx: &Context, lane: &str) -> Option<&'a str> {
+        let queues = self.lanes.get(lane)?.lane_queues.iter().filter(|it| it.waiting.jobs > 0);
+        let mut kinds = queues.filter_map(|it| cx.settings.namespace.kind_of(&it.queue));
+        kinds.find(|kind| kind_paused_until(cx, kind).is_some())
+    }
+
     pub fn has_jobs(&self, lane: &str) -> bool {
         self.lanes.contains_key(lane)
     }
@@ -95,8 +100,9 @@ impl Scheduler {
         let Policy { limits, learned_rate, paused_until, lane_trial, .. } =
             Policy::of_lane(cx, lane);
         let backlog = self.lanes.get(if &**lane == EVERY_LANE { "" } else { lane });
-        let sum =
-            |count: fn(&Line) -> u64| backlog.iter().flat_map(|it| &it.lines).map(count).sum();
+        let sum = |count: fn(&LaneQueue) -> u64| {
+            backlog.iter().flat_map(|it| &it.lane_queues).map(count).sum()
+        };
         let failing: Vec<_> = breakers_of(cx, lane).filter(|(_, it)| it.trial.pauses > 0).collect();
         let paused_queues = Vec::from_iter(queue_pauses_of(cx, lane));
         let until = (paused_until.or(paused_queues.first().map(|_| Time::NEVER)))
@@ -110,9 +116,12 @@ impl Scheduler {
         let spent = spending(cx, lane).map_or(0, |spending| spending.jobs);
         listing::Lane {
             lane: lane.to_string(),
-            held: sum(|line| if line.is_unlimited { 0 } else { line.waiting.jobs }),
-            queued: sum(|line| {
-                u64::from(line.dispatched) + if line.is_unlimited { line.waiting.jobs } else { 0 }
+            held: sum(
+                |lane_queue| if lane_queue.is_unlimited { 0 } else { lane_queue.waiting.jobs },
+            ),
+            queued: sum(|lane_queue| {
+                u64::from(lane_queue.dispatched)
+                    + if lane_queue.is_unlimited { lane_queue.waiting.jobs } else { 0 }
             }),
             running: backlog.map_or(0, |backlog| backlog.activity().running.len() as u64),
             rate: limits.rate,

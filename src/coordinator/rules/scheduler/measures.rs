@@ -1,43 +1,26 @@
-//! Asking the broker how deep a queue is, and acting on jobs that left it with no report.
+//! When to ask the broker how deep a queue is, and what its answer changes.
 
 use super::{
     Scheduler, Timer,
-    policy::Policy,
-    queue::{IDLE_AFTER, Queue, REPORT_WITHIN, Reports},
+    losses::REVIEW_EVERY,
+    queue::{Jobs, Queue, REPORT_WITHIN},
 };
 use crate::{
     coordinator::{
         rules::{
             context::Context,
             io::{Depth, Inquiry},
+            limits::window::{IDLE_WINDOW, PERIOD, SOON},
         },
-        store::{Name, Route, Shard},
+        store::{Name, Shard},
     },
-    protocol::{Event, Key, Span, Time},
+    protocol::{Span, Time},
 };
 
-/// The broker's usual ack timeout. A consumer that reports at all has done so by then.
-const ACK_TIMEOUT: Span = Span::seconds(30 * 60);
-const REVIEWED_JOBS: usize = 20_000;
-
-/// What to do with a dispatched job that nobody has reported on.
-#[derive(Clone, Copy)]
-pub(crate) enum Unreported {
-    /// Leave it to the broker, and stop counting it.
-    LeaveToBroker,
-    /// Publish another copy. Its consumers say `start`, so only one will run.
-    Repeat,
-    /// Its copy is lost, so it waits here again, for takers.
-    Hold,
-}
-
-/// The warning for a queue that has lost jobs.
-pub(crate) fn emptied(queue: &str, so: &str) -> String {
-    format!(
-        "jobs have left the queue {queue} without being started, so {so}; find out who purged it, \
-         and remove any policy that expires or drops its messages"
-    )
-}
+/// A measure that has had no answer by now never will.
+const MEASURE_WITHIN: Span = Span::seconds(20);
+/// How long an empty queue's window, and what its consumers say, are remembered.
+const REMEMBER_FOR: Span = Span::hours(1);
 
 impl Scheduler {
     /// Returns the shards whose overdue jobs may have left the queue.
@@ -53,94 +36,16 @@ impl Scheduler {
         shards.unwrap_or_default()
     }
 
-    /// Call this after a measure. Whether jobs that only the queue kept may be missing from it.
-    pub fn note_if_emptied(&self, cx: &mut Context, name: &Name) -> bool {
-        let is_emptied = |queue: &Queue| queue.jobs.in_queue_only > 0 && queue.is_emptied(cx.now);
-        let has_lost = self.queues.get(name).is_some_and(is_emptied);
-        if has_lost {
-            cx.emptied.insert(name.clone(), Time(cx.now.0.saturating_sub(IDLE_AFTER.0)));
-        }
-        has_lost
-    }
-
-    /// Call this after a measure.
-    pub fn review_unreported(&mut self, cx: &mut Context, name: &Name) -> Vec<(Key, Unreported)> {
-        let Some(queue) = self.queues.get_mut(name) else { return Vec::new() };
-        let overflows = queue.is_overflowing(cx.free_bytes());
-        if !queue.begin_review(cx.now) && !overflows {
-            return Vec::new();
-        }
-        let (taken, reports) = (queue.known_to_have_left(cx.settings.is_fair(name)), queue.reports);
-        let (is_silent, is_emptied) = (reports == Reports::default(), queue.is_emptied(cx.now));
-        let is_consumed = queue.has_had_consumer || !cx.settings.is_fair(name);
-        let (mut actions, mut unreported) = (Vec::new(), Vec::new());
-        for (&(since, key), position) in queue.jobs.confirmed.iter().take(REVIEWED_JOBS).zip(0..) {
-            let is_late = position < taken && cx.now - since >= REPORT_WITHIN;
-            let is_lost = queue.has_lost(since, cx.now);
-            if !is_late && !is_lost && !overflows {
-                break;
-            }
-            let Some(job) = cx.store.work(&key).and_then(|work| work.job().cloned()) else {
-                continue;
-            };
-            let policy = Policy::of(cx, &job.route);
-            // A consumer that says only `done` may still be running it.
-            let blocks_lane = policy.limits_concurrency() && (reports.start || is_silent);
-            let is_given_up =
-                is_consumed && is_silent || blocks_lane || cx.now - since >= ACK_TIMEOUT;
-            let action = if is_lost {
-                cx.warn("emptied", emptied(name, "takers get them from the leader"));
-                Some(Unreported::Hold)
-            } else if is_emptied && cx.now - since >= IDLE_AFTER && !job.is_raw {
-                cx.warn("emptied", emptied(name, "they are published again"));
-                Some(Unreported::Repeat)
-            } else if policy.is_ordered() {
-                (is_late && reports.all_say_start() && !job.is_raw).then_some(Unreported::Repeat)
-            } else {
-                let is_dispensable =
-                    policy.is_unlimited() || position < taken && !policy.limits_concurrency();
-                (is_late && is_given_up || overflows && is_dispensable)
-                    .then_some(Unreported::LeaveToBroker)
-            };
-            actions.extend(action.map(|action| (key, action)));
-            unreported.extend((is_late && is_silent && blocks_lane).then_some(job.route.lane));
-        }
-        for lane in unreported {
-            if let Some(backlog) = self.lanes.get_mut(&lane)
-                && !std::mem::replace(&mut backlog.activity_mut().is_unreported, true)
-            {
-                cx.announce(Event::LaneUnreported {
-                    lane: lane.to_string(),
-                    queue: name.to_string(),
-                });
-            }
-        }
-        actions
-    }
-
-    /// Whether a job that was published then is known to have left its queue, and if so since when.
-    /// If not, [`on_measured`](Scheduler::on_measured) gives its shard once that may have changed.
-    pub fn has_left(
-        &mut self,
-        cx: &Context,
-        name: &Name,
-        key: Key,
-        published: Time,
-    ) -> Option<Time> {
-        let since = self.queue(cx, name).progress.has_left(Shard::of(&key), published);
-        self.wake_queue(name);
-        since
-    }
-
     /// A queue's consumers, if they have been counted since then.
     pub fn consumers(&self, name: &Name, since: Time) -> Option<u32> {
-        self.queues.get(name)?.consumers(since)
+        let gauge = &self.queues.get(name)?.gauge;
+        gauge.depth().filter(|_| gauge.measured_at() >= since).map(|depth| depth.consumers)
     }
 
     pub fn measure_now(&mut self, cx: &mut Context, name: &Name) {
         let queue = self.queue(cx, name);
-        if !queue.is_measuring() {
-            queue.begin_measure(cx.now);
+        if queue.gauge.asked_at().is_none() {
+            queue.gauge.begin_measure(queue.confirmed(), cx.now);
             cx.inquire(Inquiry::Measure(name.clone()));
         }
         self.wake_queue(name);
@@ -149,42 +54,9 @@ impl Scheduler {
     /// Measures would otherwise wait for the clock to catch up.
     pub fn on_clock_set_back(&mut self, now: Time) {
         for (name, queue) in &mut self.queues {
-            queue.on_clock_set_back(now);
+            queue.gauge.on_clock_set_back(now);
+            queue.review.at = queue.review.at.min(now);
             self.timers.set_by(Timer::Queue(name.clone()), now);
-        }
-    }
-
-    /// An export has taken jobs from the queue, and will put them back.
-    pub fn note_borrowed(&mut self, cx: &Context, name: &Name) {
-        self.queue(cx, name).progress.note_borrowed(cx.now);
-        self.wake_queue(name);
-    }
-
-    /// A worker that says `hello` says `start` too, though it may not have had a job yet.
-    pub fn note_hello(&mut self, name: &Name) {
-        self.queues.get_mut(name).into_iter().for_each(|queue| queue.reports.start = true);
-        self.wake_queue(name);
-    }
-
-    /// A queued job is done, and nobody had said `start`.
-    pub fn note_done_without_start(&mut self, route: &Route, now: Time) {
-        self.note_report(route, now, |reports| reports.done_without_start = true);
-    }
-
-    pub(super) fn note_report(
-        &mut self,
-        route: &Route,
-        now: Time,
-        note: impl FnOnce(&mut Reports),
-    ) {
-        if let Some(queue) = self.queues.get_mut(&route.queue) {
-            note(&mut queue.reports);
-            queue.note_report(now);
-        }
-        if let Some(backlog) =
-            self.lanes.get_mut(&route.lane).filter(|it| it.activity().is_unreported)
-        {
-            backlog.activity_mut().is_unreported = false;
         }
     }
 
@@ -194,7 +66,7 @@ impl Scheduler {
             return drop(self.queues.remove(name));
         }
         if queue.next_measure() <= cx.now {
-            queue.begin_measure(cx.now);
+            queue.gauge.begin_measure(queue.confirmed(), cx.now);
             if cx.is_gate(name) {
                 // Its dispatched jobs wait in the coordinator, so the broker has nothing to add.
                 let ready = queue.jobs.dispatched.jobs.try_into().unwrap_or(u32::MAX);
@@ -207,5 +79,73 @@ impl Scheduler {
 
     pub(super) fn queue(&mut self, cx: &Context, name: &Name) -> &mut Queue {
         self.queues.entry(name.clone()).or_insert_with(|| Queue::new(cx.now))
+    }
+}
+
+impl Queue {
+    /// Returns the shards whose overdue jobs may have left.
+    fn end_measure(&mut self, depth: Option<Depth>, now: Time) -> Vec<Shard> {
+        let Some(asked) = self.gauge.end_measure(depth, self.confirmed(), now) else {
+            return Vec::new();
+        };
+        self.review.is_urgent = false;
+        self.demand.on_measured(depth, self.jobs.taken > 0, now);
+        let Some(depth) = depth else {
+            self.window.note_unmeasured();
+            return Vec::new();
+        };
+        self.window.adjust(depth, self.gauge.consumed(), now);
+        if depth.consumers == 0 {
+            self.requeued = 0;
+        }
+        self.progress.on_measured(depth.ready, asked)
+    }
+
+    pub fn next_measure(&self) -> Time {
+        if let Some(asked) = self.gauge.asked_at() {
+            return asked + MEASURE_WITHIN;
+        }
+        let measured_at = self.gauge.measured_at();
+        let is_filling = self.jobs.waiting > 0 && 2 * self.estimate() >= self.window.size(false);
+        let for_window = (self.window.was_full() || is_filling || self.requeued > 0)
+            .then(|| measured_at + self.window.measure_interval());
+        let review_every = if self.window.has_consumers() { REVIEW_EVERY } else { REPORT_WITHIN };
+        let for_reports = (self.jobs.confirmed.first())
+            .map(|(oldest, _)| (*oldest + REPORT_WITHIN).max(self.review.at + review_every));
+        let for_progress =
+            self.progress.next_measure().max(measured_at + self.window.measure_interval());
+        let for_store = self.review.is_urgent.then(|| measured_at + SOON);
+        // A large window must not outlast the consumers that it was for.
+        let for_size = (self.window.size(false) > IDLE_WINDOW).then(|| measured_at + PERIOD);
+        let for_loss = (self.jobs.in_queue_only > 0 && self.reports.all_say_start())
+            .then(|| measured_at + REPORT_WITHIN);
+        // `status` names a queue that has jobs and no consumer.
+        let has_any = self.jobs.waiting + self.jobs.in_queue_only + self.jobs.dispatched.jobs > 0;
+        let is_measured = self.gauge.depth().is_some() || self.gauge.has_failed();
+        let for_status = (has_any && !self.window.has_consumers())
+            .then(|| measured_at + if is_measured { REPORT_WITHIN } else { SOON });
+        let has_jobs = self.jobs.waiting + self.jobs.dispatched.jobs > 0;
+        let for_takers = self.demand.measure_interval(has_jobs).map(|span| measured_at + span);
+        [
+            for_window.filter(|_| self.demand.is_fed()),
+            for_reports,
+            for_store,
+            for_size,
+            for_loss,
+            for_status,
+            for_takers,
+        ]
+        .into_iter()
+        .flatten()
+        .fold(for_progress, Time::min)
+    }
+
+    /// When nothing about it needs to be kept any more.
+    pub fn forget_at(&self) -> Time {
+        if self.jobs != Jobs::default() || self.next_measure() != Time::NEVER {
+            return Time::NEVER;
+        }
+        (self.gauge.measured_at().max(self.reports.last_at) + REMEMBER_FOR)
+            .max(self.progress.borrowed_until())
     }
 }

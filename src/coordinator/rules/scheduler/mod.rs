@@ -4,38 +4,35 @@
 //! is fairest or most urgent can go next. A queue is kept only as deep as its consumers need. A job
 //! is *dispatched* from when it is picked for a queue until it starts.
 //!
-//! A lane's rate is charged twice: when a job is published, which holds for any consumer, and at
-//! `start`, which is exact for consumers that call it.
+//! The scheduler reads jobs and changes none: the works ask it, and do what it says.
 //!
 //! | File | Job |
 //! |---|---|
 //! | this one | Keeps the indexes in step with the works |
-//! | [`dispatch`] | Picks the next job, and publishes it |
+//! | [`backlog`] | One lane's jobs |
+//! | [`queue`], [`rotation`] | One queue's jobs, and whose turn it is there |
+//! | [`dispatch`] | Picks the next job for a queue |
 //! | [`taking`], [`demand`] | Picks it for a taker instead, and reads a queue back for takers |
 //! | [`sharing`] | Shares a limited lane among kinds |
 //! | [`admission`] | Takes or refuses a new job, and a `start` |
-//! | [`measures`] | Acts on the broker's counts of a queue |
-//! | [`settings`] | `limit`, `pause`, `resume` and `cancel_lane` |
-//! | [`kind_pauses`] | `pause` and `resume` for a kind of worker |
-//! | [`learning`], [`breaker`] | What throttles and failures do to a lane |
+//! | [`measures`], [`gauge`] | Asks the broker how deep a queue is |
+//! | [`losses`], [`progress`] | Finds the jobs that left a queue with no report |
+//! | [`cancelling`] | `cancel_lane` |
 
 mod admission;
 mod backlog;
-mod breaker;
+mod cancelling;
 mod demand;
 mod dispatch;
-mod kind_pauses;
-mod learning;
+mod gauge;
 mod listing;
+mod losses;
 mod measures;
-mod policy;
 mod progress;
 mod queue;
-mod rate;
-mod settings;
+mod rotation;
 mod sharing;
 mod taking;
-mod window;
 
 use std::{
     cmp::Reverse,
@@ -46,16 +43,19 @@ use std::{
 pub(super) use admission::{Admission, Start};
 use backlog::{Backlog, Tally, count, include};
 pub(super) use dispatch::{PublishMode, Task};
-pub(super) use kind_pauses::{job_paused_until, kind_paused_until};
-pub(super) use measures::{Unreported, emptied};
-pub(super) use policy::{EVERY_LANE, Policy};
-use queue::{Departure, Queue};
+use gauge::Departure;
+pub(super) use losses::{Unreported, emptied};
+use queue::Queue;
 use sharing::Sharing;
 pub(super) use taking::Room;
 
-use super::{context::Context, timers::Timers};
+use super::{
+    context::Context,
+    limits::{EVERY_LANE, Limiter, Policy, kind_paused_until},
+    timers::Timers,
+};
 use crate::{
-    coordinator::store::{BreakerId, Change, KeptJob, Name, NameMap, Route, Shard, Stage, Work},
+    coordinator::store::{Change, KeptJob, Name, NameMap, Route, Shard, Stage, Work},
     protocol::{Key, Time, Token},
 };
 
@@ -64,6 +64,7 @@ const ROW_BYTES: usize = 64;
 
 #[derive(Default)]
 pub(super) struct Scheduler {
+    limiter: Limiter,
     /// Only lanes that have jobs. Jobs without a lane share the one with the empty name.
     lanes: NameMap<Backlog>,
     queues: BTreeMap<Name, Queue>,
@@ -71,7 +72,7 @@ pub(super) struct Scheduler {
     to_serve: VecDeque<Name>,
     /// The queues that may have a job for a waiting `take`.
     for_takers: BTreeSet<Name>,
-    /// The last [`Line::served`](backlog::Line::served).
+    /// The last [`LaneQueue::served`](backlog::LaneQueue::served).
     served: u64,
     /// After a change to every lane, those from here on are still to be woken.
     waking: Option<Bound<Name>>,
@@ -86,11 +87,6 @@ pub(super) struct Scheduler {
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 enum Timer {
-    /// Something in the lane's row runs out.
-    Lane(Name),
-    Breaker(BreakerId),
-    /// The pause of this kind ends.
-    Kind(Name),
     /// The lane's rate allows another job.
     Rate(Name),
     /// The last time at which a consumer was told to ask again about the lane.
@@ -102,28 +98,23 @@ enum Timer {
 impl Scheduler {
     /// A standby has read a change to a row that is no work's.
     pub fn follow(&mut self, cx: &Context, change: &Change) {
-        match change {
-            Change::Lane(lane, row) => {
-                self.set_lane_timer(cx, lane);
-                let is_cancelled = row.as_ref().is_some_and(|row| row.cancellation.is_some());
-                include(&mut self.cancelling, lane.clone(), is_cancelled);
-                self.wake(cx, lane);
-            }
-            Change::Breaker(id, _) => {
-                self.set_breaker_timer(cx, id);
-                self.wake_lane(cx, &id.0);
-            }
-            Change::QueuePause((lane, _), _) => self.wake_lane(cx, lane),
-            Change::KindPause(kind, until) => {
-                self.timers.set(
-                    Timer::Kind(kind.clone()),
-                    until.as_deref().copied().unwrap_or(Time::NEVER),
-                );
-                self.wake_every_lane();
-            }
-            Change::Note(..) => self.wake_every_lane(),
-            _ => {}
+        if let Change::Lane(lane, row) = change {
+            let is_cancelled = row.as_ref().is_some_and(|row| row.cancellation.is_some());
+            include(&mut self.cancelling, lane.clone(), is_cancelled);
         }
+        self.limiter.follow(cx, change);
+        self.wake_changed_lanes(cx);
+    }
+
+    /// The one way to the limiter from outside, so that the lanes which it changes are looked at again.
+    pub fn change_limits<T>(
+        &mut self,
+        cx: &mut Context,
+        change: impl FnOnce(&mut Limiter, &mut Context) -> T,
+    ) -> T {
+        let changed = change(&mut self.limiter, cx);
+        self.wake_changed_lanes(cx);
+        changed
     }
 
     /// Forgets all that it has learned of queues. Returns the shards that waited on a measure.
@@ -145,20 +136,19 @@ impl Scheduler {
         if let Some(queue) =
             routes[0].filter(|_| has_departed).and_then(|it| self.queues.get_mut(&it.queue))
         {
-            queue.note_departure(departure);
+            queue.gauge.note_departure(departure, queue.confirmed());
         }
         let distinct = if routes[0] == routes[1] { &routes[..1] } else { &routes };
         for route in distinct.iter().flatten() {
-            self.refresh_line(cx, route);
+            self.refresh_route(cx, route);
             // A new job makes no room for others.
             if routes[0] == Some(route) {
                 self.pass_on_room(cx, route);
             }
             self.prune(&route.lane);
-            self.queues
-                .get_mut(&route.queue)
-                .into_iter()
-                .for_each(|queue| queue.note_free_bytes(cx.free_bytes()));
+            if let Some(queue) = self.queues.get_mut(&route.queue) {
+                queue.review.is_urgent |= queue.jobs.dispatched.bytes > cx.free_bytes();
+            }
             self.wake_queue(&route.queue);
         }
         if let Some(stopping) = old.and_then(|old| old.history().stopping.as_ref()) {
@@ -170,7 +160,7 @@ impl Scheduler {
     pub fn deadline(&self) -> Time {
         let is_idle =
             self.to_serve.is_empty() && self.waking.is_none() && self.cancelling.is_empty();
-        if is_idle { self.timers.next() } else { Time(0) }
+        if is_idle { self.timers.next().min(self.limiter.deadline()) } else { Time(0) }
     }
 
     /// The jobs that are kept, lane by lane, and each lane's in order of acceptance.
@@ -188,7 +178,7 @@ impl Scheduler {
     }
 
     /// Something has changed for every lane. There may be millions, so they are woken in steps.
-    pub fn wake_every_lane(&mut self) {
+    fn wake_every_lane(&mut self) {
         self.waking = Some(Bound::Unbounded);
     }
 
@@ -237,7 +227,7 @@ impl Scheduler {
             stage => matches!(stage, Stage::Held(_)),
         };
         let state = self.queues.entry(queue.clone());
-        // A million lines share this one copy of the name.
+        // A million lane queues share this one copy of the name.
         let (queue, state) = (&state.key().clone(), state.or_insert_with(|| Queue::new(cx.now)));
         if !is_waiting && !work.is_dispatched() {
             return count(&mut state.jobs.straight, 1, is_added);
@@ -249,17 +239,18 @@ impl Scheduler {
             include(&mut backlog.activity_mut().waiting, position, is_added);
         }
 
-        let line = backlog.line_or_insert(queue, self.served, || {
-            state.next_virtual_time(Policy::of_lane(cx, lane).limits.weight.unwrap_or(1))
+        let lane_queue = backlog.lane_queue_or_insert(queue, self.served, || {
+            state.rotation.next_virtual_time(Policy::of_lane(cx, lane).limits.weight.unwrap_or(1))
         });
         if is_waiting {
-            line.waiting.count(tally, is_added);
+            lane_queue.waiting.count(tally, is_added);
             count(&mut state.jobs.waiting, 1, is_added);
-            if line.is_unlimited {
+            if lane_queue.is_unlimited {
                 state.jobs.unlimited.count(tally, is_added);
             }
         } else {
-            line.dispatched = if is_added { line.dispatched + 1 } else { line.dispatched - 1 };
+            lane_queue.dispatched =
+                if is_added { lane_queue.dispatched + 1 } else { lane_queue.dispatched - 1 };
             state.jobs.dispatched.count(tally, is_added);
             if let Stage::Dispatched(_) = work.stage {
                 include(&mut state.jobs.confirmed, (work.since, key), is_added);
@@ -267,69 +258,77 @@ impl Scheduler {
         }
     }
 
-    fn wake_line(&mut self, cx: &Context, lane: &Name, queue: Name) {
-        self.refresh_line(cx, &Route { queue: queue.clone(), lane: lane.clone() });
+    fn wake_changed_lanes(&mut self, cx: &Context) {
+        for lane in self.limiter.take_changed() {
+            if &*lane == EVERY_LANE { self.wake_every_lane() } else { self.wake_lane(cx, &lane) }
+        }
+    }
+
+    fn wake_route(&mut self, cx: &Context, lane: &Name, queue: Name) {
+        self.refresh_route(cx, &Route { queue: queue.clone(), lane: lane.clone() });
         self.wake_queue(&queue);
     }
 
-    /// A job of this line has moved on, which may leave room for the lane's other lines.
+    /// A job of this lane queue has moved on, which may leave room for the lane's other lane queues.
     fn pass_on_room(&mut self, cx: &Context, route: &Route) {
-        let lines = self.lanes.get(&route.lane).map_or(&[][..], |backlog| &backlog.lines);
-        if lines.iter().any(|line| line.queue != route.queue) {
+        let lane_queues =
+            self.lanes.get(&route.lane).map_or(&[][..], |backlog| &backlog.lane_queues);
+        if lane_queues.iter().any(|lane_queue| lane_queue.queue != route.queue) {
             self.wake_for_room(cx, &route.lane);
         }
     }
 
-    /// The lane's rate allows another job, or room that it kept for one line is free again.
+    /// The lane's rate allows another job, or room that it kept for one lane queue is free again.
     fn wake_for_room(&mut self, cx: &Context, lane: &Name) {
-        match self.lanes.get(lane).map_or(0, |backlog| backlog.lines.len()) {
+        match self.lanes.get(lane).map_or(0, |backlog| backlog.lane_queues.len()) {
             0 | 1 => self.wake_lane(cx, lane),
             _ => self.offer_room(cx, lane),
         }
     }
 
-    /// Has each of the lane's lines looked at again, the one that has waited longest first.
+    /// Has each of the lane's lane queues looked at again, the one that has waited longest first.
     fn wake_lane(&mut self, cx: &Context, lane: &Name) {
-        let lines = self.lanes.get(lane).into_iter().flat_map(|backlog| &backlog.lines);
-        let mut lines: Vec<_> = lines.map(|line| (line.served, line.queue.clone())).collect();
-        lines.sort_unstable();
-        lines.into_iter().for_each(|(_, queue)| self.wake_line(cx, lane, queue));
+        let lane_queues = self.lanes.get(lane).into_iter().flat_map(|backlog| &backlog.lane_queues);
+        let mut lane_queues: Vec<_> =
+            lane_queues.map(|lane_queue| (lane_queue.served, lane_queue.queue.clone())).collect();
+        lane_queues.sort_unstable();
+        lane_queues.into_iter().for_each(|(_, queue)| self.wake_route(cx, lane, queue));
         self.prune(lane);
     }
 
-    /// Whether a line may really go is found out when its turn comes.
-    fn refresh_line(&mut self, cx: &Context, route: &Route) {
+    /// Whether a lane queue may really go is found out when its turn comes.
+    fn refresh_route(&mut self, cx: &Context, route: &Route) {
         let Some(backlog) = self.lanes.get_mut(&route.lane) else { return };
-        let (Some(line), Some(queue)) =
-            (backlog.line_mut(&route.queue), self.queues.get_mut(&route.queue))
+        let (Some(lane_queue), Some(queue)) =
+            (backlog.lane_queue_mut(&route.queue), self.queues.get_mut(&route.queue))
         else {
             return;
         };
-        if line.waiting.jobs == 0 {
-            queue.set_ready(&route.lane, line, false);
-            if line.dispatched == 0 {
-                backlog.remove_line(&route.queue);
-                // The one line that is left has no other to wait for.
-                if let [last] = &backlog.lines[..] {
+        if lane_queue.waiting.jobs == 0 {
+            queue.rotation.set_ready(&route.lane, lane_queue, false);
+            if lane_queue.dispatched == 0 {
+                backlog.remove_lane_queue(&route.queue);
+                // The one lane queue that is left has no other to wait for.
+                if let [last] = &backlog.lane_queues[..] {
                     let queue = last.queue.clone();
                     backlog.activity_mut().sharing = Sharing::NONE;
-                    self.wake_line(cx, &route.lane, queue);
+                    self.wake_route(cx, &route.lane, queue);
                 }
             }
             return;
         }
         let is_unlimited = Policy::of(cx, route).is_unlimited();
-        if line.is_unlimited != is_unlimited {
-            queue.set_ready(&route.lane, line, false);
-            line.is_unlimited = is_unlimited;
-            queue.jobs.unlimited.count(line.waiting, is_unlimited);
+        if lane_queue.is_unlimited != is_unlimited {
+            queue.rotation.set_ready(&route.lane, lane_queue, false);
+            lane_queue.is_unlimited = is_unlimited;
+            queue.jobs.unlimited.count(lane_queue.waiting, is_unlimited);
         }
-        queue.set_ready(&route.lane, line, true);
+        queue.rotation.set_ready(&route.lane, lane_queue, true);
     }
 
     fn wake_queue(&mut self, name: &Name) {
         let Some(queue) = self.queues.get_mut(name) else { return };
-        match queue.first_ready().map(drop) {
+        match queue.rotation.first_ready().map(drop) {
             Some(()) if queue.demand.has_takers => _ = self.for_takers.insert(name.clone()),
             Some(()) if queue.demand.is_fed() && !std::mem::replace(&mut queue.is_listed, true) => {
                 self.to_serve.push_back(name.clone());
@@ -355,9 +354,10 @@ impl Scheduler {
         }
         let [kept, derived] = [self, &derived].map(|scheduler| {
             let lanes = scheduler.lanes.iter_from(Bound::Unbounded).map(|(name, it)| {
-                let lines = it.lines.iter().map(|it| (&it.queue, it.waiting, it.dispatched));
+                let lane_queues =
+                    it.lane_queues.iter().map(|it| (&it.queue, it.waiting, it.dispatched));
                 let Activity { unpaged, waiting, running, .. } = it.activity();
-                (name, it.tally, unpaged, waiting, running, lines.collect::<Vec<_>>())
+                (name, it.tally, unpaged, waiting, running, lane_queues.collect::<Vec<_>>())
             });
             let queues = scheduler.queues.iter().filter(|(_, it)| it.jobs != Default::default());
             let queues = queues.map(|(name, Queue { jobs, .. })| {
@@ -365,10 +365,28 @@ impl Scheduler {
             });
             (lanes.collect::<Vec<_>>(), queues.collect::<Vec<_>>(), scheduler.broker_only)
         });
-        let lines = self.lanes.iter_from(Bound::Unbounded).flat_map(|(_, backlog)| &backlog.lines);
-        let unlimited = lines.filter(|line| line.is_unlimited).map(|line| line.waiting.jobs);
+        let lane_queues =
+            self.lanes.iter_from(Bound::Unbounded).flat_map(|(_, backlog)| &backlog.lane_queues);
+        let unlimited = lane_queues
+            .filter(|lane_queue| lane_queue.is_unlimited)
+            .map(|lane_queue| lane_queue.waiting.jobs);
         kept == derived && unlimited.sum::<u64>() == self.waiting_for_turn()
     }
+}
+
+impl Policy {
+    /// As [`Policy::of`], which cannot know the kind of a job for a queue of the user's own.
+    pub fn of_job(cx: &Context, job: &KeptJob) -> Policy {
+        let mut policy = Policy::of(cx, &job.route);
+        policy.paused_until = policy.paused_until.max(job_paused_until(cx, job));
+        policy
+    }
+}
+
+/// The end of the pause of a job's kind.
+fn job_paused_until(cx: &Context, job: &KeptJob) -> Option<Time> {
+    cx.store.kind_pauses.first_key_value()?;
+    kind_paused_until(cx, &job.kind(&cx.settings.namespace))
 }
 
 fn departure(old: Option<&Work>, new: Option<&Work>) -> Departure {

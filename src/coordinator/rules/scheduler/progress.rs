@@ -22,11 +22,11 @@ pub(super) struct Progress {
     overdue: BTreeMap<Shard, Time>,
     /// The latest of any job that has started.
     head: Time,
-    /// By the last measure, jobs from before this have left.
+    /// The last measure says that jobs published before this have left the queue.
     passed: Time,
-    /// By the last two.
-    cleared: Time,
-    /// When the last of those was taken.
+    /// Two measures in a row agree that jobs published before this have left the queue.
+    left_before: Time,
+    /// When the last measure was asked for.
     measured_at: Time,
     /// Until this moment an export may hold the head of the queue, so its order says nothing.
     borrowed_until: Time,
@@ -36,7 +36,7 @@ impl Progress {
     /// Whether a job that was published then is known to have left, and if so since when. If not,
     /// [`on_measured`](Progress::on_measured) gives its shard once that may have changed.
     pub fn has_left(&mut self, shard: Shard, published: Time) -> Option<Time> {
-        if published < self.cleared {
+        if published < self.left_before {
             return Some(self.measured_at);
         }
         let oldest = self.overdue.entry(shard).or_insert(published);
@@ -65,9 +65,9 @@ impl Progress {
             return Vec::new();
         }
         let passed = if ready == 0 { asked } else { self.head };
-        self.cleared = passed.min(std::mem::replace(&mut self.passed, passed));
+        self.left_before = passed.min(std::mem::replace(&mut self.passed, passed));
         self.measured_at = asked;
-        let cleared = self.overdue.extract_if(.., |_, oldest| *oldest < self.cleared);
+        let cleared = self.overdue.extract_if(.., |_, oldest| *oldest < self.left_before);
         cleared.map(|(shard, _)| shard).collect()
     }
 

@@ -1,38 +1,38 @@
 //! How the kinds of worker in one limited lane share its slots and its rate.
 //!
-//! A line that its lane has refused is *blocked*. When the lane has room again, that room is *owed*
-//! to the blocked line that has waited longest. If its workers are busy elsewhere, the other lines
+//! A lane queue that its lane has refused is *blocked*. When the lane has room again, that room is *owed*
+//! to the blocked lane queue that has waited longest. If its workers are busy elsewhere, the other lane queues
 //! leave the room free for a while, and then get the lane to themselves for at least as long.
 
 use std::collections::BTreeSet;
 
-use super::{Scheduler, Timer, policy::Policy};
+use super::{Scheduler, Timer};
 use crate::{
     coordinator::{
-        rules::context::Context,
+        rules::{context::Context, limits::Policy},
         store::{Name, Route},
     },
     protocol::{Span, Time},
 };
 
 const KEEP_FREE_FOR: Span = Span::seconds(10);
-/// Rate that is left unused is lost, so the other lines lose at most a twentieth of it.
+/// Rate that is left unused is lost, so the other lane queues lose at most a twentieth of it.
 const RATE_REPAID_TIMES: u64 = 20;
 
 #[derive(Debug, Default, PartialEq)]
 pub(super) struct Sharing {
     /// By when each was last served, with its queue.
     blocked: BTreeSet<(u64, Name)>,
-    /// The queue of the line that goes next, and since when.
+    /// The queue of the lane queue that goes next, and since when.
     owed: Option<(Name, Time)>,
-    /// Until then no line leaves room for another.
+    /// Until then no lane queue leaves room for another.
     free_until: Time,
 }
 
 impl Sharing {
     pub const NONE: Sharing = Sharing { blocked: BTreeSet::new(), owed: None, free_until: Time(0) };
 
-    /// For a line that goes, or cannot for a reason of its own.
+    /// For a lane queue that goes, or cannot for a reason of its own.
     pub fn remove(&mut self, served: u64, queue: &Name) -> Option<Time> {
         self.blocked.remove(&(served, queue.clone()));
         self.owed.take_if(|(owed, _)| owed == queue).map(|(_, since)| since)
@@ -40,7 +40,7 @@ impl Sharing {
 }
 
 impl Scheduler {
-    /// The line's lane has no slot or no rate for it.
+    /// The lane queue's lane has no slot or no rate for it.
     pub(super) fn note_blocked(&mut self, route: &Route) {
         if let Some((sharing, served)) = self.sharing(route) {
             sharing.remove(served, &route.queue);
@@ -48,7 +48,7 @@ impl Scheduler {
         }
     }
 
-    /// The line cannot go for a reason of its own, so another may.
+    /// The lane queue cannot go for a reason of its own, so another may.
     pub(super) fn note_passed(&mut self, cx: &Context, route: &Route) {
         if let Some((sharing, served)) = self.sharing(route) {
             sharing.remove(served, &route.queue);
@@ -56,7 +56,7 @@ impl Scheduler {
         }
     }
 
-    /// One of the line's jobs has used some of its lane's room.
+    /// One of the lane queue's jobs has used some of its lane's room.
     pub(super) fn note_served(&mut self, now: Time, route: &Route, policy: &Policy) {
         if let Some((sharing, served)) = self.sharing(route)
             && let Some(since) = sharing.remove(served, &route.queue)
@@ -64,11 +64,12 @@ impl Scheduler {
             sharing.free_until = sharing.free_until.max(repaid(since, now, policy));
         }
         self.served += 1;
-        let line = self.lanes.get_mut(&route.lane).and_then(|lane| lane.line_mut(&route.queue));
-        line.into_iter().for_each(|line| line.served = self.served);
+        let lane_queue =
+            self.lanes.get_mut(&route.lane).and_then(|lane| lane.lane_queue_mut(&route.queue));
+        lane_queue.into_iter().for_each(|lane_queue| lane_queue.served = self.served);
     }
 
-    /// For a line that its lane has room for. Returns until when it must leave that to another.
+    /// For a lane queue that its lane has room for. Returns until when it must leave that to another.
     pub(super) fn must_yield(
         &mut self,
         cx: &Context,
@@ -89,9 +90,9 @@ impl Scheduler {
         (!has_spare_slot && *free_until <= cx.now && cx.now < until).then_some(until)
     }
 
-    /// The lane may have room. Wakes its blocked lines in order, up to the first that can use it.
+    /// The lane may have room. Wakes its blocked lane queues in order, up to the first that can use it.
     pub(super) fn offer_room(&mut self, cx: &Context, lane: &Name) {
-        let Some(backlog) = self.lanes.get_mut(lane).filter(|it| it.lines.len() > 1) else {
+        let Some(backlog) = self.lanes.get_mut(lane).filter(|it| it.lane_queues.len() > 1) else {
             return;
         };
         let policy = Policy::of_lane(cx, lane);
@@ -100,7 +101,7 @@ impl Scheduler {
         } else if policy.is_ordered() {
             let first = backlog.oldest_job(&cx.store.frontier, lane);
             let queue = first.and_then(|(_, key)| cx.store.work(&key)?.queue().cloned());
-            return queue.into_iter().for_each(|queue| self.wake_line(cx, lane, queue));
+            return queue.into_iter().for_each(|queue| self.wake_route(cx, lane, queue));
         }
         let sharing = &mut backlog.activity_mut().sharing;
         let has_lapsed =
@@ -117,22 +118,22 @@ impl Scheduler {
                 break;
             }
         }
-        // The woken line's workers may find other jobs first.
+        // The woken lane queue's workers may find other jobs first.
         if let Some((_, since)) = sharing.owed.as_ref().filter(|_| !sharing.blocked.is_empty()) {
             self.timers.set_by(Timer::Rate(lane.clone()), *since + KEEP_FREE_FOR);
         }
-        woken.into_iter().for_each(|queue| self.wake_line(cx, lane, queue));
+        woken.into_iter().for_each(|queue| self.wake_route(cx, lane, queue));
     }
 
-    /// With when the line was last served. `None` for a lane that has no other line.
+    /// With when the lane queue was last served. `None` for a lane that has no other lane queue.
     fn sharing(&mut self, route: &Route) -> Option<(&mut Sharing, u64)> {
-        let backlog = self.lanes.get_mut(&route.lane).filter(|it| it.lines.len() > 1)?;
-        let served = backlog.line(&route.queue)?.served;
+        let backlog = self.lanes.get_mut(&route.lane).filter(|it| it.lane_queues.len() > 1)?;
+        let served = backlog.lane_queue(&route.queue)?.served;
         Some((&mut backlog.activity_mut().sharing, served))
     }
 }
 
-/// Until when the other lines have the lane, after they have left it free from `since` to `now`.
+/// Until when the other lane queues have the lane, after they have left it free from `since` to `now`.
 fn repaid(since: Time, now: Time, policy: &Policy) -> Time {
     let times = if policy.limits_concurrency() { 1 } else { RATE_REPAID_TIMES };
     now + Span((now - since).0 * times)

@@ -1,15 +1,12 @@
 //! Picking jobs for takers, and deciding which jobs come back from their queue for them.
 
-use super::{
-    Scheduler, Timer,
-    dispatch::NextJob,
-    policy::{Policy, bucket},
-};
+use super::{Scheduler, Timer, dispatch::NextJob};
 use crate::{
     coordinator::{
         rules::{
             context::Context,
             io::{Effect, ReadBack},
+            limits::Policy,
         },
         store::{KeptJob, Name, Route, Work},
     },
@@ -61,9 +58,9 @@ impl Scheduler {
     /// The job whose turn it is, of those that may start now. Nothing is charged for it yet.
     pub fn next_for_takers(&mut self, cx: &mut Context, name: &Name) -> Option<NextJob> {
         loop {
-            let lane = self.queues.get(name)?.first_ready()?;
+            let lane = self.queues.get(name)?.rotation.first_ready()?;
             let route = Route { lane: lane.clone(), queue: name.clone() };
-            if let Some(next) = self.try_line(cx, route, true) {
+            if let Some(next) = self.try_route(cx, route, true) {
                 return Some(next);
             }
         }
@@ -84,10 +81,7 @@ impl Scheduler {
         }
         self.queue(cx, &route.queue).demand.note_limited_start(cx.now);
         self.note_served(cx.now, route, &next.policy);
-        if let Some(rate) = next.policy.rate(next.job.cost) {
-            let opened_at = rate.opens_at(bucket(cx, &route.lane, |row| row.starts));
-            self.charge_start(cx, &route.lane, rate, opened_at);
-        }
+        self.limiter.charge_start(cx, &route.lane, &next.policy, next.job.cost);
     }
 
     /// A backlog that has overflowed comes back only as fast as it is taken.
@@ -100,8 +94,9 @@ impl Scheduler {
         let is_within_share = self.is_within_storage_share(cx, lane);
         let policy = Policy::of_job(cx, job);
         let is_first = || {
-            let line = self.lanes.get(lane).and_then(|backlog| backlog.line(name));
-            policy.paused_until.is_none() && line.is_none_or(|line| line.waiting.jobs == 0)
+            let lane_queue = self.lanes.get(lane).and_then(|backlog| backlog.lane_queue(name));
+            policy.paused_until.is_none()
+                && lane_queue.is_none_or(|lane_queue| lane_queue.waiting.jobs == 0)
         };
         let may_be_kept = policy.is_unlimited() || is_within_share || is_first();
         let queue = self.queue(cx, name);

@@ -5,15 +5,17 @@ pub(super) mod calendar;
 use calendar::next_tick;
 
 use super::{
-    context::{CLOCK_SKEW, Context},
-    given::Given,
+    context::{CLOCK_SKEW, Context, owns},
+    parsed_job::ParsedJob,
     timers::Timers,
     works::Works,
 };
 use crate::{
-    coordinator::store::{Change, Name, Schedule, When},
+    coordinator::store::{Name, Schedule, When, table},
     protocol::{Answer, Refusal, Time, check_name},
 };
+
+owns!(Schedule);
 
 #[derive(Default)]
 pub(super) struct Schedules {
@@ -32,11 +34,11 @@ impl Schedules {
         cx: &mut Context,
         name: &str,
         when: When,
-        given: &Given,
+        parsed: &ParsedJob,
     ) -> Result<Answer, Refusal> {
         check_name("name", name)?;
-        given.check(cx, false)?;
-        let (old, job) = (cx.store.schedules.get(name), given.as_submitted());
+        parsed.check(cx, false)?;
+        let (old, job) = (cx.store.schedules.get(name), parsed.as_submitted());
         if old.is_none_or(|old| old.job.len() < job.len()) {
             cx.check_room()?;
         }
@@ -73,20 +75,18 @@ impl Schedules {
     }
 
     /// Ticks the schedule that is most overdue, if any is.
-    pub fn step(&mut self, works: &mut Works) {
-        let Some(name) = self.ticks.pop_due(works.cx.now) else { return };
-        let row = works.cx.store.schedules.get(&name).filter(|_| !works.cx.is_sealed());
+    pub fn step(&mut self, cx: &mut Context, works: &mut Works) {
+        let Some(name) = self.ticks.pop_due(cx.now) else { return };
+        let row = cx.store.schedules.get(&name).filter(|_| !cx.is_sealed());
         let Some(mut schedule) = row.cloned() else { return };
-        let (given, now) = (Given::stored(schedule.job.clone()), works.cx.now);
-        let work = works.get_for(&given);
+        let (parsed, now) = (ParsedJob::stored(schedule.job.clone()), cx.now);
+        let work = works.get_for(cx, &parsed);
         schedule.error = if work.state().is_under_way() {
-            Some(format!("its work was still {}", works.state(&work)))
-        } else if let Err(refusal) =
-            works.cx.check_room().and_then(|()| given.check(&works.cx, false))
-        {
-            Some(works.cx.clip_error(&refusal.message))
+            Some(format!("its work was still {}", works.state(cx, &work)))
+        } else if let Err(refusal) = cx.check_room().and_then(|()| parsed.check(cx, false)) {
+            Some(cx.clip_error(&refusal.message))
         } else {
-            works.accept(&given, given.text.clone(), work);
+            works.accept(cx, &parsed, parsed.text.clone(), work);
             schedule.last_run = Some(now);
             None
         };
@@ -94,12 +94,12 @@ impl Schedules {
             schedule.error = Some(refusal.message);
             Time::NEVER
         });
-        self.put(&mut works.cx, &name, Some(schedule));
+        self.put(cx, &name, Some(schedule));
     }
 
     pub fn put(&mut self, cx: &mut Context, name: &Name, schedule: Option<Schedule>) {
         self.ticks.set(name.clone(), schedule.as_ref().map_or(Time::NEVER, |it| it.next));
-        cx.write(Change::Schedule(name.clone(), schedule.map(Box::new)));
+        cx.write::<table::Schedule>(OWNER, name.clone(), schedule);
     }
 
     /// Whether it wakes for the first tick that the rows hold.

@@ -13,15 +13,17 @@ use read_back::Readers;
 
 use super::{
     callers::{Wait, check_caller},
-    context::Context,
+    context::{Context, owns},
     io::QueuedMessage,
     timers::Timers,
     works::Works,
 };
 use crate::{
-    coordinator::store::{Asker, CallId, Change, Name, Take},
+    coordinator::store::{Asker, CallId, Name, Take, table},
     protocol::{Answer, ErrorCode, Key, Refusal, Span, Status, Time, Token, check_worker, limits},
 };
+
+owns!(Take);
 
 const DEFAULT_WAIT: Span = Span::seconds(60);
 /// The most that a run takes in an answer beside its job, and that an answer takes beside its runs.
@@ -88,10 +90,10 @@ impl Ask {
 }
 
 impl Takers {
-    pub fn take_over(works: &mut Works) -> Takers {
+    pub fn take_over(cx: &mut Context, works: &mut Works) -> Takers {
         let mut takers = Takers::default();
-        for (position, take) in works.cx.store.takes.clone() {
-            takers.index(works, position, &take);
+        for (position, take) in cx.store.takes.clone() {
+            takers.index(cx, works, position, &take);
         }
         takers
     }
@@ -99,115 +101,107 @@ impl Takers {
     /// The answer is `waiting`, unless this withdraws takes or repeats one that has ended.
     pub fn take(
         &mut self,
+        cx: &mut Context,
         works: &mut Works,
         ask: Ask,
         is_repeat: bool,
     ) -> Result<Answer, Refusal> {
         let Ask { caller, take, early } = ask;
         if take.slots + early == 0 {
-            self.answer_all(works, &caller, &take.queue, &Answer::new(Status::Timeout));
+            self.answer_all(cx, works, &caller, &take.queue, &Answer::new(Status::Timeout));
             return Ok(Answer::default());
         }
         let first = take.asker.call().and_then(|call| self.positions.get(&(caller.clone(), call)));
-        if let Some((position, first)) = first.and_then(|it| works.cx.store.takes.get_key_value(it))
-        {
+        if let Some((position, first)) = first.and_then(|it| cx.store.takes.get_key_value(it)) {
             if first.asker != take.asker {
                 let (position, resent) = (*position, Take { asker: take.asker, ..first.clone() });
-                works.cx.write(Change::Take(position, Some(Box::new(resent))));
+                cx.write::<table::Take>(OWNER, position, Some(resent));
             }
         } else if is_repeat {
-            let runs = works.runs_of(&take.asker);
+            let runs = works.runs_of(cx, &take.asker);
             if runs.is_empty() {
                 return Ok(Answer::new(Status::Timeout));
             }
             // The first answer may have been lost with the exchange, which the check declares again.
-            self.bindings.check(&mut works.cx, &caller, &take.queue);
-            works.cx.send_runs(&take.queue, &take.asker, runs);
+            self.bindings.check(cx, &caller, &take.queue);
+            cx.send_runs(&take.queue, &take.asker, runs);
         } else {
-            works.cx.check_reserve()?;
-            let position = works.cx.next_token();
+            cx.check_reserve()?;
+            let position = cx.next_token();
             self.early.insert(position, early);
-            self.index(works, position, &take);
-            works.cx.write(Change::Take(position, Some(Box::new(take))));
+            self.index(cx, works, position, &take);
+            cx.write::<table::Take>(OWNER, position, Some(take));
         }
         Ok(Answer::new(Status::Waiting))
     }
 
     pub fn on_bound(
         &mut self,
+        cx: &mut Context,
         works: &mut Works,
         caller: &Name,
         queue: &Name,
         is_bound: Option<bool>,
     ) {
-        self.bindings.on_checked(works.cx.now, caller, queue, is_bound);
+        self.bindings.on_checked(cx.now, caller, queue, is_bound);
         match is_bound {
             Some(true) => {
                 for position in self.takes_of(caller, queue) {
-                    self.make_ready(works, position);
+                    self.make_ready(cx, works, position);
                 }
             }
-            Some(false) => {
-                let message = format!(
-                    "this caller's reply queue is not bound to the exchange `{queue}`; say `declare`, \
-                     and bind it with its own name as the routing key"
-                );
-                self.answer_all(
-                    works,
-                    caller,
-                    queue,
-                    &Refusal::new(ErrorCode::NotBound, message).into(),
-                );
-            }
-            None => self.answer_all(works, caller, queue, &Answer::new(Status::Timeout)),
+            Some(false) => self.answer_all(cx, works, caller, queue, &not_bound(queue)),
+            None => self.answer_all(cx, works, caller, queue, &Answer::new(Status::Timeout)),
         }
     }
 
     /// The caller is gone or no longer bound, and never saw these runs.
     pub fn on_returned(
         &mut self,
+        cx: &mut Context,
         works: &mut Works,
-        caller: &Name,
+        asker: &Asker,
         queue: &Name,
         runs: &[(Key, Token)],
     ) {
-        runs.iter().for_each(|&(key, token)| works.on_returned(key, token));
-        self.on_bound(works, caller, queue, Some(false));
+        runs.iter().for_each(|&(key, token)| works.on_returned(cx, key, token));
+        cx.answer(asker, not_bound(queue));
+        self.on_bound(cx, works, &asker.reply_to.clone().unwrap_or_default(), queue, Some(false));
     }
 
     pub fn on_read(
         &mut self,
+        cx: &mut Context,
         works: &mut Works,
         queue: Name,
         consumer: u64,
         messages: Vec<QueuedMessage>,
     ) {
         self.readers.receive(&queue, consumer, messages);
-        self.readers.offer(works, &queue);
+        self.readers.offer(cx, works, &queue);
     }
 
     /// A queue has been measured, so the leader may have stopped reading it, or have room again.
-    pub fn on_measured(&mut self, works: &mut Works, queue: &Name) {
-        let first =
-            self.ready.get(queue).and_then(|takes| works.cx.store.takes.get(takes.first()?));
+    pub fn on_measured(&mut self, cx: &mut Context, works: &mut Works, queue: &Name) {
+        let first = self.ready.get(queue).and_then(|takes| cx.store.takes.get(takes.first()?));
         if let Some(slots) = first.map(|take| take.slots) {
-            works.scheduler.want_from_queue(&works.cx, queue, slots);
+            works.scheduler_mut().want_from_queue(cx, queue, slots);
             self.untried.insert(queue.clone());
         }
-        self.readers.offer(works, queue);
+        self.readers.offer(cx, works, queue);
     }
 
     /// Keeps the jobs that the leader has read and not yet stored, so that an export can have them.
-    pub fn store_what_is_read(&mut self, works: &mut Works) {
-        self.readers.offer_all(works);
+    pub fn store_what_is_read(&mut self, cx: &mut Context, works: &mut Works) {
+        self.readers.offer_all(cx, works);
     }
 
     /// With no answer.
-    pub fn remove(&mut self, works: &mut Works, position: Token) -> Option<Take> {
-        let take = works.cx.store.takes.get(&position)?.clone();
+    pub fn remove(&mut self, cx: &mut Context, works: &mut Works, position: Token) -> Option<Take> {
+        let take = cx.store.takes.get(&position)?.clone();
         let caller = take.asker.reply_to.clone().unwrap_or_default();
-        works.cx.write(Change::Take(position, None));
-        works.callers.remove_wait(&caller, Wait::ForJobs(position));
+        cx.write::<table::Take>(OWNER, position, None);
+        works.callers_mut().remove_wait(&caller, Wait::ForJobs(position));
         take.asker
             .call()
             .inspect(|call| _ = self.positions.remove(&(caller.clone(), call.clone())));
@@ -219,59 +213,61 @@ impl Takers {
             && takes.is_empty()
         {
             self.ready.remove(&take.queue);
-            works.scheduler.note_no_takers(&take.queue);
+            works.scheduler_mut().note_no_takers(&take.queue);
         }
         Some(take)
     }
 
     /// How many callers take this queue's jobs, or run some that they took.
     pub fn count(&self, works: &Works, queue: &Name) -> u32 {
-        self.bindings.callers(queue).filter(|it| works.callers.is_watched(it)).count() as u32
+        self.bindings.callers(queue).filter(|it| works.callers().is_watched(it)).count() as u32
     }
 
     pub fn deadline(&self, works: &Works) -> Time {
-        match self.untried.is_empty() && !works.scheduler.has_jobs_for_takers() {
+        match self.untried.is_empty() && !works.scheduler().has_jobs_for_takers() {
             true => self.timers.next().min(self.bindings.deadline()),
             false => Time(0),
         }
     }
 
     /// Serves one queue's first take, or else acts on a deadline. Returns how many jobs were taken.
-    pub fn step(&mut self, works: &mut Works) -> usize {
-        if let Some(queue) = works.scheduler.pop_for_takers().or_else(|| self.untried.pop_first()) {
-            return self.serve(works, &queue);
+    pub fn step(&mut self, cx: &mut Context, works: &mut Works) -> usize {
+        if let Some(queue) =
+            works.scheduler_mut().pop_for_takers().or_else(|| self.untried.pop_first())
+        {
+            return self.serve(cx, works, &queue);
         }
-        self.bindings.forget_unused(works.cx.now, |caller| works.callers.is_watched(caller));
-        match self.timers.pop_due(works.cx.now) {
-            Some(Timer::Timeout(position)) => self.time_out(works, position),
+        self.bindings.forget_unused(cx.now, |caller| works.callers().is_watched(caller));
+        match self.timers.pop_due(cx.now) {
+            Some(Timer::Timeout(position)) => self.time_out(cx, works, position),
             Some(Timer::Retry(queue)) => _ = self.untried.insert(queue),
             None => {}
         }
         0
     }
 
-    fn serve(&mut self, works: &mut Works, queue: &Name) -> usize {
+    fn serve(&mut self, cx: &mut Context, works: &mut Works, queue: &Name) -> usize {
         let Some(&position) = self.ready.get(queue).and_then(BTreeSet::first) else { return 0 };
-        let Some(take) = works.cx.store.takes.get(&position).cloned() else { return 0 };
-        if let Some(until) = self.held_up_until(works, queue) {
+        let Some(take) = cx.store.takes.get(&position).cloned() else { return 0 };
+        if let Some(until) = self.held_up_until(cx, works, queue) {
             self.timers.set_by(Timer::Retry(queue.clone()), until);
             return 0;
         }
         // An unreachable caller would keep the jobs until it is found dead.
-        if !take.asker.reply_to.as_ref().is_some_and(|it| works.callers.is_reachable(it)) {
-            self.answer(works, position, Answer::new(Status::Timeout));
+        if !take.asker.reply_to.as_ref().is_some_and(|it| works.callers().is_reachable(it)) {
+            self.answer(cx, works, position, Answer::new(Status::Timeout));
             self.untried.insert(queue.clone());
             return 0;
         }
-        self.readers.offer(works, queue);
+        self.readers.offer(cx, works, queue);
         let count = take.slots + self.early.get(&position).copied().unwrap_or(0);
         let (mut runs, mut room) = (Vec::new(), limits::BODY_BYTES - ANSWER_BYTES);
         for is_early in (0..count).map(|at| at >= take.slots) {
-            let Some(run) = works.take(queue, &take.asker, is_early, room) else { break };
+            let Some(run) = works.take(cx, queue, &take.asker, is_early, room) else { break };
             room = room.saturating_sub(run.job.len() + RUN_BYTES);
             let runs_alone = run.crashes >= limits::SUSPECT_CRASHES;
             runs.push(run);
-            if runs_alone || works.cx.check_reserve().is_err() {
+            if runs_alone || cx.check_reserve().is_err() {
                 break;
             }
         }
@@ -282,68 +278,75 @@ impl Takers {
             return 0;
         }
         match taken {
-            0 => self.answer(works, position, Answer::new(Status::Timeout)),
-            _ => drop(self.remove(works, position)),
+            0 => self.answer(cx, works, position, Answer::new(Status::Timeout)),
+            _ => drop(self.remove(cx, works, position)),
         }
-        works.cx.send_runs(queue, &take.asker, runs);
+        cx.send_runs(queue, &take.asker, runs);
         self.untried.extend(self.ready.contains_key(queue).then(|| queue.clone()));
         taken
     }
 
     /// When to look again at a queue whose takes cannot be served now, whatever its lanes say.
-    fn held_up_until(&self, works: &Works, queue: &Name) -> Option<Time> {
-        let now = works.cx.now;
-        let for_store = works.cx.check_reserve().err().map(|_| now + RETRY_AFTER);
-        works.scheduler.reading_back_until(queue, now).or(for_store)
+    fn held_up_until(&self, cx: &Context, works: &Works, queue: &Name) -> Option<Time> {
+        let now = cx.now;
+        let for_store = cx.check_reserve().err().map(|_| now + RETRY_AFTER);
+        works.scheduler().reading_back_until(queue, now).or(for_store)
     }
 
     /// A take with a short `wait` must not miss a job only because the leader was not ready.
-    fn time_out(&mut self, works: &mut Works, position: Token) {
-        let Some(take) = works.cx.store.takes.get(&position) else { return };
-        match works.scheduler.reading_back_until(&take.queue, works.cx.now) {
+    fn time_out(&mut self, cx: &mut Context, works: &mut Works, position: Token) {
+        let Some(take) = cx.store.takes.get(&position) else { return };
+        match works.scheduler().reading_back_until(&take.queue, cx.now) {
             Some(until) => {
-                self.timers.set(Timer::Timeout(position), until.min(works.cx.now + RETRY_AFTER))
+                self.timers.set(Timer::Timeout(position), until.min(cx.now + RETRY_AFTER))
             }
-            None => self.answer(works, position, Answer::new(Status::Timeout)),
+            None => self.answer(cx, works, position, Answer::new(Status::Timeout)),
         }
     }
 
-    fn index(&mut self, works: &mut Works, position: Token, take: &Take) {
+    fn index(&mut self, cx: &mut Context, works: &mut Works, position: Token, take: &Take) {
         let caller = take.asker.reply_to.clone().unwrap_or_default();
-        works.callers.add_wait(&caller, Wait::ForJobs(position), works.cx.now);
+        works.callers_mut().add_wait(&caller, Wait::ForJobs(position), cx.now);
         self.positions.extend(take.asker.call().map(|call| ((caller.clone(), call), position)));
         self.by_caller.insert((caller.clone(), take.queue.clone(), position));
         if self.bindings.is_bound(&caller, &take.queue) {
-            self.enqueue(works, position, take);
+            self.enqueue(cx, works, position, take);
         } else {
-            self.bindings.check(&mut works.cx, &caller, &take.queue);
+            self.bindings.check(cx, &caller, &take.queue);
         }
     }
 
-    fn make_ready(&mut self, works: &mut Works, position: Token) {
-        if let Some(take) = works.cx.store.takes.get(&position).cloned() {
-            self.enqueue(works, position, &take);
+    fn make_ready(&mut self, cx: &mut Context, works: &mut Works, position: Token) {
+        if let Some(take) = cx.store.takes.get(&position).cloned() {
+            self.enqueue(cx, works, position, &take);
         }
     }
 
     /// For a take whose caller is bound.
-    fn enqueue(&mut self, works: &mut Works, position: Token, take: &Take) {
+    fn enqueue(&mut self, cx: &mut Context, works: &mut Works, position: Token, take: &Take) {
         self.ready.entry(take.queue.clone()).or_default().insert(position);
         self.untried.insert(take.queue.clone());
         self.timers.set(Timer::Timeout(position), take.until);
         let count = take.slots + self.early.get(&position).copied().unwrap_or(0);
-        works.scheduler.note_takers(&mut works.cx, &take.queue, count);
+        works.scheduler_mut().note_takers(cx, &take.queue, count);
     }
 
-    fn answer(&mut self, works: &mut Works, position: Token, answer: Answer) {
-        if let Some(take) = self.remove(works, position) {
-            works.cx.answer(&take.asker, answer);
+    fn answer(&mut self, cx: &mut Context, works: &mut Works, position: Token, answer: Answer) {
+        if let Some(take) = self.remove(cx, works, position) {
+            cx.answer(&take.asker, answer);
         }
     }
 
-    fn answer_all(&mut self, works: &mut Works, caller: &Name, queue: &Name, answer: &Answer) {
+    fn answer_all(
+        &mut self,
+        cx: &mut Context,
+        works: &mut Works,
+        caller: &Name,
+        queue: &Name,
+        answer: &Answer,
+    ) {
         for position in self.takes_of(caller, queue) {
-            self.answer(works, position, answer.clone());
+            self.answer(cx, works, position, answer.clone());
         }
     }
 
@@ -359,4 +362,12 @@ impl Takers {
         known.iter().copied().eq(cx.store.takes.keys())
             && self.ready.values().flatten().all(|position| known.contains(position))
     }
+}
+
+fn not_bound(queue: &Name) -> Answer {
+    let message = format!(
+        "this caller's reply queue is not bound to the exchange `{queue}`; say `declare`, and bind \
+         it with its own name as the routing key"
+    );
+    Refusal::new(ErrorCode::NotBound, message).into()
 }

@@ -6,8 +6,9 @@ use std::collections::{BTreeMap, VecDeque};
 use crate::{
     coordinator::{
         rules::{
-            given::Given,
+            context::Context,
             io::{Effect, QueuedMessage, ReadBack},
+            parsed_job::ParsedJob,
             works::{ReadBackVerdict, Works},
         },
         store::Name,
@@ -36,21 +37,21 @@ impl Readers {
     }
 
     /// Offers a queue's messages to the works, in order, as far as there is room.
-    pub fn offer(&mut self, works: &mut Works, queue: &Name) {
+    pub fn offer(&mut self, cx: &mut Context, works: &mut Works, queue: &Name) {
         let Some(Reader { consumer, unacked }) = self.0.get_mut(queue) else { return };
         let (consumer, mut rejected, mut acked_through) = (*consumer, Vec::new(), None);
-        if !works.scheduler.is_read_back(queue) {
+        if !works.scheduler().is_read_back(queue) {
             unacked.clear();
         }
         while let Some(QueuedMessage { tag, job }) = unacked.front() {
-            match read(works, queue, job.clone()).and_then(|given| works.read_back(&given)) {
+            match read(cx, queue, job.clone()).and_then(|parsed| works.read_back(cx, &parsed)) {
                 Ok(ReadBackVerdict::Settled) => acked_through = Some(*tag),
                 Ok(ReadBackVerdict::NoRoom) => break,
                 Err(Refusal { message, .. }) => {
-                    let kept_in = works.cx.settings.namespace.rejected();
+                    let kept_in = cx.settings.namespace.rejected();
                     let text =
                         format!("a message in {queue} cannot run ({message}); see {kept_in}");
-                    works.cx.warn("rejected", text);
+                    cx.warn("rejected", text);
                     rejected.push(*tag);
                 }
             }
@@ -61,32 +62,32 @@ impl Readers {
         }
         if acked_through.is_some() || !rejected.is_empty() {
             let settle = ReadBack::Settle { consumer, rejected, acked_through };
-            works.cx.emit(Effect::ReadBack(queue.clone(), settle));
+            cx.emit(Effect::ReadBack(queue.clone(), settle));
         }
     }
 
     /// The same for every queue, whether or not takers need the jobs.
-    pub fn offer_all(&mut self, works: &mut Works) {
+    pub fn offer_all(&mut self, cx: &mut Context, works: &mut Works) {
         let waiting =
             Vec::from_iter(self.0.iter().map(|(queue, it)| (queue.clone(), it.unacked.len())));
         for (queue, count) in waiting {
-            works.scheduler.want_from_queue(&works.cx, &queue, count as u32);
-            self.offer(works, &queue);
+            works.scheduler_mut().want_from_queue(cx, &queue, count as u32);
+            self.offer(cx, works, &queue);
         }
     }
 }
 
 /// A job that was found in a queue belongs to that queue, whatever it says itself.
-fn read(works: &Works, queue: &Name, job: Option<Json>) -> Result<Given, Refusal> {
-    let mut given =
-        Given::parse(job.ok_or_else(|| Refusal::bad("it is not JSON, or is too large"))?)?;
-    given.check(&works.cx, true)?;
-    if depth(given.text.text()) >= limits::DEPTH {
+fn read(cx: &Context, queue: &Name, job: Option<Json>) -> Result<ParsedJob, Refusal> {
+    let mut parsed =
+        ParsedJob::parse(job.ok_or_else(|| Refusal::bad("it is not JSON, or is too large"))?)?;
+    parsed.check(cx, true)?;
+    if depth(parsed.text.text()) >= limits::DEPTH {
         return Err(Refusal::too_large("a job is nested at most 63 deep"));
     }
-    if !given.can_be_published() || given.route(&works.cx).queue != *queue {
-        let named = Job::amend(&given.text, &["queue"], &[("queue", Json::of(&**queue).text())]);
-        given = Given::parse(named)?;
+    if !parsed.can_be_published() || parsed.route(cx).queue != *queue {
+        let named = Job::amend(&parsed.text, &["queue"], &[("queue", Json::of(&**queue).text())]);
+        parsed = ParsedJob::parse(named)?;
     }
-    Ok(given)
+    Ok(parsed)
 }

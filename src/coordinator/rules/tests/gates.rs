@@ -229,8 +229,7 @@ fn a_gate_reaches_only_what_is_allowed_and_no_call_makes_one_of_its_jobs() {
         script.call("error", call);
     }
 
-    script.rules.works.cx.settings.allowed_exchanges.clear();
-    script.fail_over();
+    script.fail_over_to(Settings { allowed_exchanges: Vec::new(), ..settings() });
     script.offer(&[message("a", json!({}))]);
     assert!(script.pass().is_empty());
     assert!(script.listed_gate()["error"].as_str().unwrap().contains("--allow-exchange"));

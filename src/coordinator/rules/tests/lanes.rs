@@ -200,7 +200,7 @@ fn a_cancelled_job_is_not_published_if_it_comes_due_first_or_its_turn_is_undone(
         let call = json!({"op": "cancel_lane", "lane": "trap"}).to_string();
         let envelope = Envelope { is_admin: true, ..Envelope::default() };
         script.rules.apply(Input::Calls(envelope, Some(call.as_bytes())), script.now);
-        script.rules.works.cx.take_output();
+        script.rules.cx.take_output();
         if is_undone {
             let undo = script.rules.end_turn(script.now).undo;
             script.rules.step_down(undo);

@@ -236,8 +236,11 @@ impl Script {
     }
 
     fn fail_over(&mut self) {
-        let (settings, epoch) =
-            (self.rules.works.cx.settings.clone(), self.rules.works.cx.term.epoch + 1);
+        self.fail_over_to(self.rules.settings().clone());
+    }
+
+    fn fail_over_to(&mut self, settings: Settings) {
+        let epoch = self.rules.cx.term.epoch + 1;
         self.rules = Rules::take_over(settings, self.journal.clone(), epoch, self.now);
         self.stop_reading();
         self.turn();

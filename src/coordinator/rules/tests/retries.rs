@@ -3,6 +3,7 @@
 use serde_json::json;
 
 use super::{Script, job};
+use crate::protocol::Span;
 
 #[test]
 fn a_retry_does_not_wait_for_its_lanes_backlog() {
@@ -122,4 +123,36 @@ fn an_ordered_lane_says_which_job_holds_it_up() {
     script.report(&run, json!({"op": "fail", "error": "no"}));
     let second = script.call("ok", json!({"op": "inspect", "job": job("second")}));
     assert_eq!(second["behind"]["url"], "first", "{second}");
+}
+
+#[test]
+fn a_long_pause_uses_up_no_retry_for() {
+    let mut script = Script::new();
+    script.fill("l", 1);
+    let first = script.take("w", 1).remove(0);
+    script.call("ok", json!({"op": "pause", "lane": "l"}));
+    script.report(&first, json!({"op": "fail", "error": "no"}));
+    script.now = script.now + Span::seconds(2);
+    script.turn();
+    script.now = script.now + Span::hours(48);
+    script.call("ok", json!({"op": "resume", "lane": "l"}));
+    let second = script.take("w", 1).remove(0);
+    assert_eq!(script.report(&second, json!({"op": "fail", "error": "no"}))["state"], "held");
+}
+
+#[test]
+fn resuming_a_kind_ends_its_own_pauses_and_resuming_a_lane_names_a_paused_kind() {
+    let mut script = Script::new();
+    script.fill("l", 1);
+    let run = script.take("w", 1).remove(0);
+    script.call("ok", json!({"op": "pause", "worker": "default"}));
+    script.report(&run, json!({"op": "release"}));
+    let answer = script.call("ok", json!({"op": "resume", "lane": "l"}));
+    assert!(answer["message"].as_str().unwrap().contains("`default`"), "{answer}");
+
+    for _ in 0..2 {
+        script.call("ok", json!({"op": "resume", "worker": "default"}));
+        let run = script.take("w", 1).remove(0);
+        script.report(&run, json!({"op": "throttled", "pause": "410 Gone", "kind_only": true}));
+    }
 }

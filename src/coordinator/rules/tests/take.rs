@@ -4,7 +4,10 @@ use serde_json::{Value, json};
 
 use super::{Run, Script, job, reply_queue};
 use crate::{
-    coordinator::rules::{Input, Settings},
+    coordinator::{
+        rules::{Input, Settings},
+        store::Asker,
+    },
     protocol::Key,
 };
 
@@ -156,9 +159,12 @@ fn a_returned_answer_costs_its_jobs_nothing() {
         let key: Key = serde_json::from_value(run.answer["key"].clone()).unwrap();
         (key, run.answer["token"].as_u64().unwrap())
     };
-    let (caller, runs) = (reply_queue("unbound"), lost.iter().map(claim).collect());
-    script.rules.apply(Input::Returned { caller, queue: QUEUE.into(), runs }, script.now);
+    let (reply_to, correlation_id) = (Some(reply_queue("unbound")), Some("lost".into()));
+    let (asker, runs) =
+        (Asker { reply_to, correlation_id, ..Asker::default() }, lost.iter().map(claim).collect());
+    script.rules.apply(Input::Returned { asker, queue: QUEUE.into(), runs }, script.now);
     let runs = script.take("w", 3);
+    assert_eq!(script.answer("lost")["code"], "not_bound");
     assert_eq!(urls(&runs), ["l:0", "l:1", "l:2"]);
     assert!(runs.iter().all(|run| run.answer["attempt"] == 1 && run.answer["crashes"] == 0));
 }

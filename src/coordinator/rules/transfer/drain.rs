@@ -8,23 +8,26 @@ use crate::{
     coordinator::{
         rules::{
             Rules,
-            context::{Context, DRAINING, SEALED},
-            given::Given,
+            context::{Context, owns},
+            drain_state::{
+                DRAINING, FINISHED, MOVING, SEALED, check_unsealed, closed, current, target,
+            },
+            parsed_job::ParsedJob,
             schedules::Schedules,
             works::{Works, is_retired},
         },
-        store::{Change, Stage},
+        store::table,
     },
     protocol::{
-        Answer, Call, ErrorCode, Json, Key, Refusal, State, Status, check_name, limits,
+        Answer, Call, Json, Key, Refusal, State, check_name, limits,
         transfer::{Drain, Phase},
     },
 };
 
-/// The names of notes. Each phase has one, so that the rules can ask after it cheaply.
+owns!(Note);
+
+/// The note that holds this namespace's id.
 const OWN_ID: &str = "id";
-const MOVING: &str = "drain.moving";
-const FINISHED: &str = "drain.finished";
 
 /// Rows changed in one step.
 const STEP: usize = limits::PAGE_ITEMS;
@@ -32,23 +35,23 @@ const STEP: usize = limits::PAGE_ITEMS;
 impl Rules {
     /// Every call passes here first, and gets its answer here if a drain keeps it out.
     pub(crate) fn answer_if_sealed(&mut self, call: &Call) -> Result<Option<Answer>, Refusal> {
-        let works = &mut self.works;
-        if !works.cx.is_sealed() || call.is_admin() {
+        let Rules { cx, works, .. } = self;
+        if !cx.is_sealed() || call.is_admin() {
             return Ok(None);
         }
         match call {
             Call::Done { job, key, token: Some(token), .. } => {
-                let of_job = job.clone().map(Given::parse).transpose()?.map(|given| given.key);
+                let of_job =
+                    job.clone().map(ParsedJob::parse).transpose()?.map(|parsed| parsed.key);
                 let Some(key) = of_job.or(*key) else { return Ok(None) };
-                let work = works.get_reported(key, *token);
-                Ok(Some(works.answer(Status::Stale, key, &work)))
+                Ok(Some(works.refuse_report(cx, key, *token)))
             }
             // Nobody would come for a job that is held now. A stray copy of one that moved is skipped.
-            Call::Start { job, .. } if works.cx.store.notes.contains_key(FINISHED) => {
-                let given = Given::parse(job.clone())?;
-                match is_retired(given.ticket(&works.cx)?, &works.get(given.key)) {
+            Call::Start { job, .. } if cx.store.notes.contains_key(FINISHED) => {
+                let parsed = ParsedJob::parse(job.clone())?;
+                match is_retired(parsed.ticket(cx)?, &works.get(cx, parsed.key)) {
                     true => Ok(None),
-                    false => check_unsealed(&works.cx).map(|()| None),
+                    false => check_unsealed(cx).map(|()| None),
                 }
             }
             // Nothing runs, so the reports among these are stale.
@@ -64,38 +67,29 @@ impl Rules {
             | Call::Members { .. }
             | Call::Ping {}
             | Call::Stats {} => Ok(None),
-            _ => check_unsealed(&works.cx).map(|()| None),
+            _ => check_unsealed(cx).map(|()| None),
         }
     }
 
     /// Refuses every waiting call, revokes every claim, and waits for what gates are forwarding.
     pub(super) fn seal(&mut self) -> Result<Answer, Refusal> {
-        let works = &mut self.works;
-        let drain = reached(&works.cx, Phase::Settling)?;
-        note(&mut works.cx, SEALED, Json::of(&true));
-        let waiters: Vec<_> = works.cx.store.waiters.keys().take(STEP).copied().collect();
-        let claimed = works.callers.claimed().filter(|&key| works.get(key).claim().is_some());
+        let Rules { cx, works, .. } = self;
+        let drain = reached(cx, Phase::Settling)?;
+        note(cx, SEALED, Json::of(&true));
+        let waiters: Vec<_> = cx.store.waiters.keys().take(STEP).copied().collect();
+        let claimed = works.callers().claimed().filter(|&key| works.get(cx, key).claim().is_some());
         let claimed: Vec<_> = claimed.take(STEP - waiters.len()).collect();
         let taken = waiters.len() + claimed.len();
         for id in waiters {
-            self.waiters.answer(works, id, closed(&works.cx, &drain).into());
+            self.waiters.answer(cx, works, id, closed(cx, &drain).into());
         }
-        for key in claimed {
-            let mut work = works.get(key);
-            match work.job().cloned() {
-                Some(job) => {
-                    works.revoke_run(key, &mut work, "drained");
-                    works.hold(key, work, job, None);
-                }
-                None => works.revoke_request(key, work, "drained"),
-            }
-        }
+        claimed.into_iter().for_each(|key| works.take_back(cx, key));
         Ok(more_if(taken == STEP || self.flows.has_endings_to_copy() || self.gates.is_forwarding()))
     }
 
     /// Drops the schedules and flows too, which must not run twice if the namespace is reopened.
     pub(super) fn finish_drain(&mut self, leave_queued: bool) -> Result<Answer, Refusal> {
-        let (states, cx) = (self.works.states(), &mut self.works.cx);
+        let (states, cx) = (self.works.states(), &mut self.cx);
         reached(cx, Phase::Moving)?;
         let stays = |state: State| !state.is_under_way() || leave_queued && state == State::Queued;
         if let Some((state, _)) = states.iter().find(|(state, n)| **n > 0 && !stays(**state)) {
@@ -113,36 +107,15 @@ impl Rules {
     }
 
     pub(super) fn end_drain(&mut self) -> Answer {
-        let cx = &mut self.works.cx;
+        let cx = &mut self.cx;
         let ended = current(cx);
         for note in [DRAINING, SEALED, MOVING, FINISHED] {
-            cx.write(Change::Note(note.into(), None));
+            cx.write::<table::Note>(OWNER, note.into(), None);
         }
         self.schedules = Schedules::new(cx);
-        self.works.scheduler.wake_every_lane();
+        self.works.change_limits(&mut self.cx, |limiter, _| limiter.note_every_lane_changed());
         listed(ended)
     }
-}
-
-pub(super) fn current(cx: &Context) -> Option<Drain> {
-    let phases = [(FINISHED, Phase::Finished), (MOVING, Phase::Moving), (SEALED, Phase::Sealed)];
-    let reached = phases.into_iter().find(|(note, _)| cx.store.notes.contains_key(*note));
-    Some(Drain { to: target(cx)?.0, phase: reached.map_or(Phase::Settling, |it| it.1) })
-}
-
-pub(crate) fn check_unsealed(cx: &Context) -> Result<(), Refusal> {
-    current(cx).filter(|_| cx.is_sealed()).map_or(Ok(()), |drain| Err(closed(cx, &drain)))
-}
-
-pub(crate) fn check_undrained(cx: &Context) -> Result<(), Refusal> {
-    if cx.store.notes.contains_key(FINISHED) { check_unsealed(cx) } else { Ok(()) }
-}
-
-/// Its code is `full`, because on that one no caller gives up a job.
-pub(super) fn closed(cx: &Context, Drain { to, phase }: &Drain) -> Refusal {
-    let is = if *phase == Phase::Finished { "has been" } else { "is being" };
-    let message = format!("`{}` {is} drained; connect to {to}", cx.settings.namespace);
-    Refusal::new(ErrorCode::Full, message)
 }
 
 /// One namespace has many addresses, so only an id can tell whether two are the same.
@@ -152,14 +125,18 @@ pub(super) fn identify(cx: &mut Context, id: &str) -> Result<Answer, Refusal> {
     Ok(listed(cx.store.notes.get(OWN_ID)))
 }
 
-pub(super) fn begin(works: &mut Works, to: &str, id: &str) -> Result<Answer, Refusal> {
-    let cx = &mut works.cx;
+pub(super) fn begin(
+    cx: &mut Context,
+    works: &mut Works,
+    to: &str,
+    id: &str,
+) -> Result<Answer, Refusal> {
     check_name("to", to).and(check_name("id", id))?;
     if cx.store.notes.get(OWN_ID) == Some(&Json::of(id)) {
         return Err(Refusal::bad("the target is this same namespace; name another"));
     }
     note(cx, DRAINING, Json::of(&(to, id)));
-    works.scheduler.wake_every_lane();
+    works.change_limits(cx, |limiter, _| limiter.note_every_lane_changed());
     let namespace = &cx.settings.namespace;
     match target(cx) {
         Some((to, _)) if cx.store.notes.contains_key(FINISHED) => Err(Refusal::bad(format!(
@@ -179,22 +156,14 @@ pub(super) fn copied(cx: &mut Context) -> Result<Answer, Refusal> {
     Ok(Answer::default())
 }
 
-pub(super) fn moved(works: &mut Works, keys: Vec<Key>) -> Result<Answer, Refusal> {
-    reached(&works.cx, Phase::Moving)?;
-    for key in keys {
-        let mut work = works.get(key);
-        if work.state().is_under_way() {
-            works.retire_unfinished(&mut work);
-            work.history_mut().again = None;
-            works.enter(key, work, Stage::Gone);
-        }
-    }
+pub(super) fn moved(
+    cx: &mut Context,
+    works: &mut Works,
+    keys: Vec<Key>,
+) -> Result<Answer, Refusal> {
+    reached(cx, Phase::Moving)?;
+    keys.into_iter().for_each(|key| works.hand_over(cx, key));
     Ok(Answer::default())
-}
-
-/// In words, and its id.
-fn target(cx: &Context) -> Option<(String, String)> {
-    cx.store.notes.get(DRAINING)?.decode().ok()
 }
 
 fn reached(cx: &Context, phase: Phase) -> Result<Drain, Refusal> {
@@ -205,7 +174,7 @@ fn reached(cx: &Context, phase: Phase) -> Result<Drain, Refusal> {
 /// The first value stays.
 fn note(cx: &mut Context, name: &str, value: Json) {
     if !cx.store.notes.contains_key(name) {
-        cx.write(Change::Note(name.into(), Some(Box::new(value))));
+        cx.write::<table::Note>(OWNER, name.into(), Some(value));
     }
 }
 

@@ -13,9 +13,9 @@ use crate::{
         rules::{
             context::Context,
             gates,
-            given::{Given, without_ticket},
+            limits::Policy,
+            parsed_job::{ParsedJob, without_ticket},
             queries::attempt,
-            scheduler::Policy,
             works::{Works, is_retired},
         },
         store::{
@@ -54,8 +54,7 @@ pub(super) enum Position {
 
 type Rows<'a> = Box<dyn Iterator<Item = (Position, Option<Entry>)> + 'a>;
 
-pub(super) fn everything(works: &Works, after: Option<Position>) -> Answer {
-    let cx = &works.cx;
+pub(super) fn everything(cx: &Context, works: &Works, after: Option<Position>) -> Answer {
     let is_one_page = !matches!(after, Some(Position::Job { .. } | Position::Work { .. }));
     // No name is empty, and no flow has the number 0.
     let mut from = Some(after.unwrap_or(Position::Gate(Name::default())));
@@ -74,10 +73,10 @@ pub(super) fn everything(works: &Works, after: Option<Position>) -> Answer {
                 (flows_after(cx, number, below), Position::Job { began: cx.now, after: None })
             }
             Position::Job { began, after } => {
-                (jobs_after(works, began, after), Position::Work { began, after: Key::MIN })
+                (jobs_after(cx, works, began, after), Position::Work { began, after: Key::MIN })
             }
             Position::Work { began, after } => {
-                return Some(works_after(works, began, after, is_one_page));
+                return Some(works_after(cx, works, began, after, is_one_page));
             }
         };
         from = Some(next);
@@ -88,19 +87,20 @@ pub(super) fn everything(works: &Works, after: Option<Position>) -> Answer {
 
 /// A queue also holds copies of jobs that are finished or cancelled, which their tickets show.
 pub(super) fn borrowed(
+    cx: &mut Context,
     works: &mut Works,
     queue: &str,
     jobs: Vec<String>,
     after: Option<usize>,
 ) -> Answer {
-    works.scheduler.note_borrowed(&works.cx, &queue.into());
+    works.scheduler_mut().note_borrowed(cx, &queue.into());
     let entry = |text| {
-        let given = Given::parse(Json::from_text(text).ok()?).ok()?;
-        let (work, ticket) = (works.get(given.key), given.ticket(&works.cx).ok()?);
-        let is_cancelled = works.scheduler.is_cancelled(&works.cx, &given.lane, work.accepted());
+        let parsed = ParsedJob::parse(Json::from_text(text).ok()?).ok()?;
+        let (work, ticket) = (works.get(cx, parsed.key), parsed.ticket(cx).ok()?);
+        let is_cancelled = works.scheduler().is_cancelled(cx, &parsed.lane, work.accepted());
         let is_wanted = work.state().is_under_way() && !is_retired(ticket, &work) && !is_cancelled;
-        let entry = work_entry(works, given.key, &work).filter(|_| is_wanted)?;
-        let job = Some(without_ticket(&given.text));
+        let entry = work_entry(cx, works, parsed.key, &work).filter(|_| is_wanted)?;
+        let job = Some(without_ticket(&parsed.text));
         Some(Entry::Work(transfer::Work { job, queue: None, acceptance: ticket, ..entry }))
     };
     page(
@@ -111,18 +111,18 @@ pub(super) fn borrowed(
     )
 }
 
-pub(super) fn by_key(works: &Works, keys: Vec<Key>, after: Option<usize>) -> Answer {
-    let entry = |key| work_entry(works, key, &works.get(key));
+pub(super) fn by_key(cx: &Context, works: &Works, keys: Vec<Key>, after: Option<usize>) -> Answer {
+    let entry = |key| work_entry(cx, works, key, &works.get(cx, key));
     let keys = (1..).zip(keys).skip(after.unwrap_or(0));
     page(keys.map(|(seen, key): (usize, _)| (seen, entry(key).map(Entry::Work))))
 }
 
 /// The jobs that a drain may take, each lane's in order.
-pub(super) fn movable(works: &Works, after: Option<JobPosition>) -> Answer {
+pub(super) fn movable(cx: &Context, works: &Works, after: Option<JobPosition>) -> Answer {
     let mut stopping_in = None;
-    page(works.scheduler.jobs_after(&works.cx, after).map(|position| {
-        let (lane, key, work) = (&position.0, position.2, works.get(position.2));
-        let is_ordered = Policy::of_lane(&works.cx, lane).is_ordered();
+    page(works.scheduler().jobs_after(cx, after).map(|position| {
+        let (lane, key, work) = (&position.0, position.2, works.get(cx, position.2));
+        let is_ordered = Policy::of_lane(cx, lane).is_ordered();
         // A revoked run gets its time to stop before its job can start elsewhere.
         let is_stopping = work.history().stopping.is_some();
         if is_stopping && is_ordered {
@@ -133,17 +133,18 @@ pub(super) fn movable(works: &Works, after: Option<JobPosition>) -> Answer {
         let is_in_queue =
             matches!(&work.stage, Stage::Dispatched(job) if job.is_raw || !is_ordered);
         let may_move = !is_stopping && !is_in_queue && stopping_in.as_ref() != Some(lane);
-        let entry = work_entry(works, key, &work).filter(|entry| may_move && entry.job.is_some());
+        let entry =
+            work_entry(cx, works, key, &work).filter(|entry| may_move && entry.job.is_some());
         (position, entry.map(Entry::Work))
     }))
 }
 
 /// The work queues that should hold jobs.
-pub(super) fn queues(works: &Works, after: Option<Key>) -> Answer {
+pub(super) fn queues(cx: &Context, after: Option<Key>) -> Answer {
     let mut seen = BTreeSet::new();
-    page(works.cx.store.works_after(after).map(|(key, work)| {
+    page(cx.store.works_after(after).map(|(key, work)| {
         let queue = work.queue().filter(|_| work.state() == State::Queued);
-        let queue = queue.filter(|queue| works.cx.settings.namespace.worker_of(queue).is_some());
+        let queue = queue.filter(|queue| cx.settings.namespace.worker_of(queue).is_some());
         (key, queue.cloned().filter(|queue| seen.insert(queue.clone())))
     }))
 }
@@ -193,9 +194,14 @@ fn flows_after(cx: &Context, first: FlowNo, below: u64) -> Rows<'_> {
 }
 
 /// A job keeps its position here from its acceptance to its ending, so none is missed.
-fn jobs_after(works: &Works, began: Time, after: Option<JobPosition>) -> Rows<'_> {
-    Box::new(works.scheduler.jobs_after(&works.cx, after).map(move |position| {
-        let entry = work_entry(works, position.2, &works.get(position.2));
+fn jobs_after<'a>(
+    cx: &'a Context,
+    works: &'a Works,
+    began: Time,
+    after: Option<JobPosition>,
+) -> Rows<'a> {
+    Box::new(works.scheduler().jobs_after(cx, after).map(move |position| {
+        let entry = work_entry(cx, works, position.2, &works.get(cx, position.2));
         (Position::Job { began, after: Some(position) }, entry.map(Entry::Work))
     }))
 }
@@ -203,26 +209,32 @@ fn jobs_after(works: &Works, began: Time, after: Option<JobPosition>) -> Rows<'_
 /// A job that the coordinator has come to keep since `began` may not have been listed yet,
 /// unless that listing `is_one_page` with this. A new job of an ordered lane is left out, since it
 /// would come out of order here.
-fn works_after(works: &Works, began: Time, after: Key, is_one_page: bool) -> Rows<'_> {
-    Box::new(works.cx.store.works_after(Some(after)).map(move |(key, work)| {
+fn works_after<'a>(
+    cx: &'a Context,
+    works: &'a Works,
+    began: Time,
+    after: Key,
+    is_one_page: bool,
+) -> Rows<'a> {
+    Box::new(cx.store.works_after(Some(after)).map(move |(key, work)| {
         let is_late = |job: &KeptJob| {
-            work.accepted() >= began.micros() && Policy::of(&works.cx, &job.route).is_ordered()
+            work.accepted() >= began.micros() && Policy::of(cx, &job.route).is_ordered()
         };
         // The scheduler publishes only what it has kept, and any way back to it leaves a history.
         let was_kept = work.since < began
             || work.is_dispatched() && work.history.is_none() && work.token < began.micros();
         let is_listed = work.job().is_some_and(|job| is_one_page || was_kept || is_late(job));
-        let entry = (!is_listed).then(|| work_entry(works, key, &work)).flatten();
+        let entry = (!is_listed).then(|| work_entry(cx, works, key, &work)).flatten();
         (Position::Work { began, after: key }, entry.map(Entry::Work))
     }))
 }
 
 /// `None` for a work that is absent, or only claimed: a claim ends with its caller.
-fn work_entry(works: &Works, key: Key, work: &Work) -> Option<transfer::Work> {
-    let (cx, history) = (&works.cx, work.history());
+fn work_entry(cx: &Context, works: &Works, key: Key, work: &Work) -> Option<transfer::Work> {
+    let (cx, history) = (cx, work.history());
     let is_cancelled =
-        |job: &KeptJob| works.scheduler.is_cancelled(cx, &job.route.lane, work.accepted());
-    if works.remembered_until(work).is_some_and(|until| until <= cx.now)
+        |job: &KeptJob| works.scheduler().is_cancelled(cx, &job.route.lane, work.accepted());
+    if works.remembered_until(cx, work).is_some_and(|until| until <= cx.now)
         || work.job().is_some_and(is_cancelled)
         || work.is_only_claimed()
     {
@@ -230,7 +242,7 @@ fn work_entry(works: &Works, key: Key, work: &Work) -> Option<transfer::Work> {
     }
     let failed = history.attempts.iter().filter(|it| it.error.is_some());
     // A ticket is written apart from its job, which can then be submitted as it stands.
-    let ticket = |job: &Json| Given::stored(job.clone()).ticket(cx).ok().flatten();
+    let ticket = |job: &Json| ParsedJob::stored(job.clone()).ticket(cx).ok().flatten();
     let mut entry = transfer::Work {
         fresh_for: Some(work.fresh_for),
         first_start: history.first_start,
@@ -240,7 +252,7 @@ fn work_entry(works: &Works, key: Key, work: &Work) -> Option<transfer::Work> {
         acceptance: work.job().map(|job| ticket(&job.text).unwrap_or(work.accepted())),
         job: work.job().map(|job| without_ticket(&job.text)),
         again: history.again.clone(),
-        ..transfer::Work::new(key, works.state(work), work.since)
+        ..transfer::Work::new(key, works.state(cx, work), work.since)
     };
     match &work.stage {
         Stage::Gone | Stage::NoLongerFresh(_) | Stage::Requested(_) => return None,
@@ -267,19 +279,12 @@ fn work_entry(works: &Works, key: Key, work: &Work) -> Option<transfer::Work> {
 
 /// What a lane has learned or spent is left out.
 fn lane(name: &str, row: &Lane) -> Option<Entry> {
-    let Limits { rate, concurrency, weight, burst, ordered, budget, budget_for } = row.limits;
     let has_settings =
         row.limits != Limits::default() || row.advisory.is_some() || row.pause.is_some();
     has_settings.then(|| {
         Entry::Lane(transfer::Lane {
             name: name.into(),
-            rate,
-            concurrency,
-            weight,
-            burst,
-            ordered,
-            budget,
-            budget_for,
+            limits: row.limits,
             advisory_rate: row.advisory.and_then(|advisory| advisory.rate),
             advisory_concurrency: row.advisory.and_then(|advisory| advisory.concurrency),
             paused: row.pause.is_some(),

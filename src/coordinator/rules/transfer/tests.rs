@@ -8,7 +8,7 @@ use crate::{
     },
     protocol::{
         FlowState, Json, Span, State, Time,
-        transfer::{Entry, Outcome},
+        transfer::{Entry, LineResult},
     },
 };
 
@@ -45,7 +45,7 @@ fn end_one(rules: &mut Rules, rng: &mut fastrand::Rng) -> bool {
         return false;
     };
     call(rules, json!({"op": "start", "job": job}));
-    let token = rules.works.get(key).token;
+    let token = rules.works.get(&rules.cx, key).token;
     let done = json!({"op": "done", "job": job, "token": token, "result": 1});
     let dead = json!({"op": "fail", "job": job, "token": token, "error": "", "permanent": true});
     call(rules, if rng.u8(..5) == 0 { dead } else { done });
@@ -57,15 +57,15 @@ fn export(rules: &mut Rules, mut meanwhile: impl FnMut(&mut Rules)) -> Vec<Strin
     let (mut lines, mut after) = (Vec::new(), None);
     let mut has_listed_jobs = false;
     while let Some(entry) =
-        items::<Entry>(export::everything(&rules.works, after).items).into_iter().next()
+        items::<Entry>(export::everything(&rules.cx, &rules.works, after).items).into_iter().next()
     {
-        let number = |id: &str| rules.flows.find(&rules.works.cx, id).unwrap().0;
+        let number = |id: &str| rules.flows.find(&rules.cx, id).unwrap().0;
         let began = NOW + Span(1);
         after = Some(match &entry {
             Entry::Flow(flow) => Position::Flow(number(&flow.id), flow.total),
             Entry::Member(member) => Position::Flow(number(&member.flow), member.position),
             Entry::Work(work) if work.state.is_under_way() && !has_listed_jobs => {
-                let after = ("".into(), rules.works.get(work.key).accepted(), work.key);
+                let after = ("".into(), rules.works.get(&rules.cx, work.key).accepted(), work.key);
                 Position::Job { began, after: Some(after) }
             }
             Entry::Work(work) => {
@@ -90,13 +90,16 @@ fn import(lines: &[String]) -> Rules {
     for line in lines {
         for again in [false, true] {
             let outcomes = rules.import("old", std::slice::from_ref(line)).unwrap().items;
-            let outcome = items::<Outcome>(outcomes).remove(0);
-            assert!(outcome == Outcome::Known || outcome == Outcome::Imported && !again, "{line}");
+            let outcome = items::<LineResult>(outcomes).remove(0);
+            assert!(
+                outcome == LineResult::Known || outcome == LineResult::Imported && !again,
+                "{line}"
+            );
             rules.pass_on_updates();
         }
     }
     for flow in rules.store().flows.clone().into_values() {
-        rules.flows.adopt(&mut rules.works, &flow.id, 0);
+        rules.flows.adopt(&mut rules.cx, &mut rules.works, &flow.id, 0);
         rules.pass_on_updates();
     }
     rules
@@ -136,7 +139,7 @@ fn flows_exported_in_motion_still_finish_with_true_counts() {
             assert_eq!(done + dead, flow.counts.total, "seed {seed}");
 
             let then = crate::protocol::Job::new(format!("then:{}", flow.id)).locate().0;
-            assert_ne!(target.works.get(then).state(), State::Absent, "seed {seed}");
+            assert_ne!(target.works.get(&target.cx, then).state(), State::Absent, "seed {seed}");
         }
     }
 }
@@ -151,7 +154,13 @@ fn an_overdue_job_is_not_lost_while_an_export_has_borrowed_it() {
         let overdue = NOW + Settings::default().queued_for;
         rules.apply(Input::HearsEvents(false), overdue);
         if is_borrowed {
-            export::borrowed(&mut rules.works, &sent.queue, vec![sent.job.text().into()], None);
+            export::borrowed(
+                &mut rules.cx,
+                &mut rules.works,
+                &sent.queue,
+                vec![sent.job.text().into()],
+                None,
+            );
         }
         for now in (1..20).map(|seconds| overdue + Span::seconds(seconds)) {
             for inquiry in rules.end_turn(now).inquiries {
@@ -163,6 +172,6 @@ fn an_overdue_job_is_not_lost_while_an_export_has_borrowed_it() {
                 rules.apply(answer, now);
             }
         }
-        assert_eq!(rules.works.get(sent.key).state(), state);
+        assert_eq!(rules.works.get(&rules.cx, sent.key).state(), state);
     }
 }

@@ -5,7 +5,8 @@ use super::{Works, is_resend, runs::MAX_CRASHES};
 use crate::{
     coordinator::{
         rules::{
-            given::Given,
+            context::Context,
+            parsed_job::ParsedJob,
             scheduler::{Admission, PublishMode, Room, Start},
         },
         store::{Asker, RunMode, Stage, Work},
@@ -37,123 +38,141 @@ impl Works {
     /// waits for a probe to say whether the work's runner is alive.
     pub fn start(
         &mut self,
-        given: &Given,
+        cx: &mut Context,
+        parsed: &ParsedJob,
         asker: &Asker,
         timing: Timing,
     ) -> Result<Answer, Refusal> {
-        let (key, ticket, work) = (given.key, given.ticket(&self.cx)?, self.get(given.key));
-        if self.cancel_with_lane(given, &work) {
+        let (key, ticket, work) = (parsed.key, parsed.ticket(cx)?, self.get(cx, parsed.key));
+        if self.cancel_with_lane(cx, parsed, &work) {
             return Ok(Answer::about(Status::Skip, key).in_state(State::Absent));
-        } else if !self.is_needed(given, ticket, &work) {
-            return Ok(self.answer(Status::Skip, key, &work));
+        } else if !self.is_needed(cx, parsed, ticket, &work) {
+            return Ok(self.answer(cx, Status::Skip, key, &work));
         }
         match &work.stage {
             Stage::Running(run) if is_resend(&run.claim, asker) => Ok(running(key, &work)),
             Stage::Running(run) if Some(&run.claim.caller) == asker.reply_to.as_ref() => {
-                self.note_skipped(key);
-                Ok(self.answer(Status::Skip, key, &work))
+                self.note_skipped(cx, key);
+                Ok(self.answer(cx, Status::Skip, key, &work))
             }
             Stage::Running(_) => Ok(Answer::new(Status::Waiting)),
-            _ if self.is_open(&work) => {
-                self.cx.check_room()?;
-                let work = self.renew(work, &given.job);
-                Ok(self.admit(given, work, asker, timing))
+            _ if self.is_open(cx, &work) => {
+                cx.check_room()?;
+                let work = self.renew(cx, work, &parsed.job);
+                Ok(self.admit(cx, parsed, work, asker, timing))
             }
-            _ => self.cx.check_reserve().map(|()| self.admit(given, work, asker, timing)),
+            _ => cx.check_reserve().map(|()| self.admit(cx, parsed, work, asker, timing)),
         }
     }
 
     /// Keeps a copy for the takers of its queue.
-    pub fn read_back(&mut self, given: &Given) -> Result<ReadBackVerdict, Refusal> {
-        let (key, ticket, mut work) = (given.key, given.ticket(&self.cx)?, self.get(given.key));
+    pub fn read_back(
+        &mut self,
+        cx: &mut Context,
+        parsed: &ParsedJob,
+    ) -> Result<ReadBackVerdict, Refusal> {
+        let (key, ticket, mut work) = (parsed.key, parsed.ticket(cx)?, self.get(cx, parsed.key));
         let is_spare =
-            !self.is_needed(given, ticket, &work) || matches!(work.stage, Stage::Held(_));
-        if self.cancel_with_lane(given, &work) || is_spare {
+            !self.is_needed(cx, parsed, ticket, &work) || matches!(work.stage, Stage::Held(_));
+        if self.cancel_with_lane(cx, parsed, &work) || is_spare {
             return Ok(ReadBackVerdict::Settled);
         }
         if let Stage::Running(run) = &work.stage {
             // The broker redelivers what a dead consumer had, perhaps before any event says so.
-            self.callers.probe(&mut self.cx, &run.claim.caller);
-            self.note_skipped(key);
+            self.callers.probe(cx, &run.claim.caller);
+            self.note_skipped(cx, key);
             return Ok(ReadBackVerdict::Settled);
         }
-        let job = work.job().cloned().unwrap_or_else(|| given.keep(&self.cx, given.text.clone()));
-        let room = self.scheduler.admit_read_back(&mut self.cx, &work, &job);
+        let job = work.job().cloned().unwrap_or_else(|| parsed.keep(cx, parsed.text.clone()));
+        let room = self.scheduler.admit_read_back(cx, &work, &job);
         if room == Room::None {
             return Ok(ReadBackVerdict::NoRoom);
-        } else if self.is_open(&work) {
-            work = self.renew(work, &given.job);
+        } else if self.is_open(cx, &work) {
+            work = self.renew(cx, work, &parsed.job);
         }
-        work.fresh_for = given.job.fresh_for.unwrap_or(work.fresh_for);
+        work.fresh_for = parsed.job.fresh_for.unwrap_or(work.fresh_for);
         match room {
-            Room::InQueue => self.publish(key, work, job, PublishMode::Straight),
-            _ => self.hold(key, work, job, None),
+            Room::InQueue => self.publish(cx, key, work, job, PublishMode::Straight),
+            _ => self.hold(cx, key, work, job, None),
         }
         Ok(ReadBackVerdict::Settled)
     }
 
     /// A copy was skipped during the run, and acked.
-    pub fn note_skipped(&mut self, key: Key) {
-        let mut work = self.get(key);
+    pub fn note_skipped(&mut self, cx: &mut Context, key: Key) {
+        let mut work = self.get(cx, key);
         if let Stage::Running(run) = &mut work.stage
             && !std::mem::replace(&mut run.skipped, true)
         {
-            self.put(key, work);
+            self.put(cx, key, work);
         }
     }
 
     /// False for a copy of a job that is finished, cancelled, or kept here for a later time.
-    fn is_needed(&self, given: &Given, ticket: Option<Token>, work: &Work) -> bool {
-        match (&work.stage, self.state(work)) {
+    fn is_needed(
+        &self,
+        cx: &Context,
+        parsed: &ParsedJob,
+        ticket: Option<Token>,
+        work: &Work,
+    ) -> bool {
+        match (&work.stage, self.state(cx, work)) {
             _ if is_retired(ticket, work) => false,
             // The broker redelivers the very copy that has killed its last worker.
-            (_, State::Dead) => self.is_open(work) && work.history().crashes < MAX_CRASHES,
+            (_, State::Dead) => self.is_open(cx, work) && work.history().crashes < MAX_CRASHES,
             (_, State::Done | State::Held) => false,
             // A job that was given up as lost must not take the place of one accepted since.
             (Stage::Held(_), _) => {
-                given.can_be_published() && ticket.is_none_or(|ticket| ticket >= work.accepted())
+                parsed.can_be_published() && ticket.is_none_or(|ticket| ticket >= work.accepted())
             }
             _ => true,
         }
     }
 
     /// Runs the job if its lane allows that, and otherwise says what becomes of it.
-    fn admit(&mut self, given: &Given, mut work: Work, asker: &Asker, timing: Timing) -> Answer {
-        let (key, job) = (given.key, given.keep(&self.cx, given.text.clone()));
-        let (is_kept, has_waited) = (given.can_be_published(), timing == Timing::AfterWait);
+    fn admit(
+        &mut self,
+        cx: &mut Context,
+        parsed: &ParsedJob,
+        mut work: Work,
+        asker: &Asker,
+        timing: Timing,
+    ) -> Answer {
+        let (key, job) = (parsed.key, parsed.keep(cx, parsed.text.clone()));
+        let (is_kept, has_waited) = (parsed.can_be_published(), timing == Timing::AfterWait);
         let admission = match work.history().stopping {
             Some(_) if is_kept => Admission::Hold,
-            Some(_) => Admission::AskAgain(self.scheduler.ask_again_at(&self.cx, &job)),
+            Some(_) => Admission::AskAgain(self.scheduler.ask_again_at(cx, &job)),
             None => {
                 let start = Start { work: &work, job: &job, has_waited, is_kept };
-                self.scheduler.admit(&mut self.cx, &start)
+                self.scheduler.admit(cx, &start)
             }
         };
         let held = Answer::about(Status::Held, key);
         match admission {
             Admission::Run => {
                 let mode = match timing {
-                    _ if !is_kept => RunMode::NotKept,
+                    _ if !is_kept => RunMode::ConsumerRetries,
                     Timing::Early => RunMode::Early,
                     Timing::Ready | Timing::AfterWait => RunMode::Usual,
                 };
-                work.fresh_for = given.job.fresh_for.unwrap_or(work.fresh_for);
-                self.begin_run(key, work, job, asker, mode).into()
+                work.fresh_for = parsed.job.fresh_for.unwrap_or(work.fresh_for);
+                self.begin_run(cx, key, work, job, asker, mode).into()
             }
             Admission::Wait(at) => Answer { until: Some(at), ..Answer::new(Status::Waiting) },
             Admission::AskAgain(at) => {
-                let state = self.state(&work);
+                let state = self.state(cx, &work);
                 let state =
                     matches!(state, State::Requested | State::Queued).then_some(state.into());
                 Answer { until: Some(at), state, ..held }
             }
             Admission::Hold => {
                 work.history_mut().accepted = Some(work.accepted());
-                self.hold(key, work, job, None);
+                self.hold(cx, key, work, job, None);
                 held
             }
             Admission::Requeue => {
-                self.publish(key, work, job, PublishMode::Straight);
+                self.publish(cx, key, work, job, PublishMode::Straight);
                 held
             }
         }

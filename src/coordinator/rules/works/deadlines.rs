@@ -4,9 +4,10 @@ use super::Works;
 use crate::{
     coordinator::{
         rules::{
+            callers::Barrier,
             context::Context,
-            io::Depth,
-            scheduler::{Policy, PublishMode, Task, Unreported, emptied},
+            limits::Policy,
+            scheduler::{PublishMode, emptied},
         },
         store::{Held, JobResult, Name, Retired, Shard, Stage, Work},
     },
@@ -91,74 +92,49 @@ fn rounded(work: &Work, kept_for: Span) -> Time {
 }
 
 impl Works {
-    pub fn deadline(&self) -> Time {
-        self.index.deadline().min(self.scheduler.deadline()).min(self.cx.store.frontier.deadline())
+    pub fn deadline(&self, cx: &Context) -> Time {
+        self.index.deadline().min(cx.store.frontier.deadline())
     }
 
     /// Takes one step of what is due. Returns roughly how many rows it looked at.
-    pub fn step(&mut self) -> usize {
-        match self.scheduler.next_task(&mut self.cx) {
-            Some(Task::Publish(key, mode)) => self.publish_kept(key, self.get(key), mode),
-            Some(Task::Cancel(key)) => drop(self.cancel(key)),
-            None => {}
+    pub fn step(&mut self, cx: &mut Context) -> usize {
+        if let Some(key) = cx.store.frontier.first_due(cx.now) {
+            self.on_deadline(cx, key);
         }
-        if let Some(key) = self.cx.store.frontier.first_due(self.cx.now) {
-            self.on_deadline(key);
-        }
-        let Some(shard) = self.index.pop_due(self.cx.now) else { return 0 };
-        let (due, count) = self.visit(shard);
-        due.into_iter().for_each(|key| self.on_deadline(key));
+        let Some(shard) = self.index.pop_due(cx.now) else { return 0 };
+        let (due, count) = self.visit(cx, shard);
+        due.into_iter().for_each(|key| self.on_deadline(cx, key));
         count
     }
 
     /// A standby drops the deadlines that the leader has dealt with, or it would have to look at
     /// every shard when it takes over. Returns how many rows it looked at, if it has found work.
-    pub fn step_as_standby(&mut self) -> Option<usize> {
-        if self.scheduler.wake_next_lane(&self.cx) {
+    pub fn step_as_standby(&mut self, cx: &mut Context) -> Option<usize> {
+        if self.scheduler.wake_next_lane(cx) {
             return Some(10);
         }
-        let shard = self.index.pop_due(Time(self.cx.now.0.saturating_sub(LEADER_ACTS_WITHIN.0)))?;
-        let (due, count) = self.visit(shard);
+        let shard = self.index.pop_due(Time(cx.now.0.saturating_sub(LEADER_ACTS_WITHIN.0)))?;
+        let (due, count) = self.visit(cx, shard);
         if !due.is_empty() {
-            self.index.visit_by(shard, self.cx.now);
+            self.index.visit_by(shard, cx.now);
         }
         Some(1 + count)
     }
 
-    pub fn on_marker(&mut self, number: u64) {
-        self.callers.on_marker(&mut self.cx, number);
+    pub fn on_marker(&mut self, cx: &mut Context, number: u64) {
+        self.callers.on_marker(cx, number);
         for shard in std::mem::take(&mut self.unheard) {
-            self.index.visit_by(shard, self.cx.now);
-        }
-    }
-
-    pub fn on_measured(&mut self, queue: &Name, depth: Option<Depth>) {
-        for shard in self.scheduler.on_measured(&mut self.cx, queue, depth) {
-            self.index.visit_by(shard, self.cx.now);
-        }
-        if self.scheduler.note_if_emptied(&mut self.cx, queue) {
-            Shard::all().for_each(|shard| self.index.visit_by(shard, self.cx.now));
-        }
-        for (key, action) in self.scheduler.review_unreported(&mut self.cx, queue) {
-            let mut work = self.get(key);
-            match (action, work.job().cloned()) {
-                (Unreported::Repeat, Some(job)) => {
-                    work.history_mut().spare = true;
-                    self.publish(key, work, job, PublishMode::Dispatched);
-                }
-                (Unreported::Hold, Some(job)) => self.hold(key, work, job, None),
-                _ => self.put(key, Work { stage: Stage::InQueueOnly(queue.clone()), ..work }),
-            }
+            self.index.visit_by(shard, cx.now);
         }
     }
 
     /// Returns the works of a shard whose deadlines have passed, and how many works it holds.
-    fn visit(&mut self, shard: Shard) -> (Vec<Key>, usize) {
+    fn visit(&mut self, cx: &mut Context, shard: Shard) -> (Vec<Key>, usize) {
         let (mut due, mut earliest, mut count) = (Vec::new(), Time::NEVER, 0);
-        for (key, work) in self.cx.store.works_in(shard) {
+        for (key, work) in cx.store.works_in(shard) {
             count += 1;
-            match next(&self.cx, &work) {
-                deadline if deadline <= self.cx.now => due.push(key),
+            match next(cx, &work) {
+                deadline if deadline <= cx.now => due.push(key),
                 deadline => earliest = earliest.min(deadline),
             }
         }
@@ -166,33 +142,38 @@ impl Works {
         (due, count)
     }
 
-    fn on_deadline(&mut self, key: Key) {
-        let mut work = self.get(key);
-        if work.history().stopping.as_ref().is_some_and(|it| it.until <= self.cx.now) {
+    fn on_deadline(&mut self, cx: &mut Context, key: Key) {
+        let mut work = self.get(cx, key);
+        if work.history().stopping.as_ref().is_some_and(|it| it.until <= cx.now) {
             work.history_mut().stopping = None;
-            return self.put(key, work);
+            return self.put(cx, key, work);
         }
         match work.stage.clone() {
             Stage::Gone | Stage::NoLongerFresh(_) | Stage::Done(_) | Stage::Dead(_) => {
-                self.clear(key, work)
+                self.clear(cx, key, work)
             }
-            Stage::Requested(request) if self.has_heard(key, request.claim.until) => {
-                self.revoke_request(key, work, "claim_for");
+            Stage::Requested(request)
+                if self.await_reports(cx, key, request.claim.until) == Barrier::Passed =>
+            {
+                self.revoke_request(cx, key, work, "claim_for");
             }
-            Stage::Running(run) if self.has_heard(key, run.claim.until) => {
-                self.overrun(key, work, *run)
+            Stage::Running(run)
+                if self.await_reports(cx, key, run.claim.until) == Barrier::Passed =>
+            {
+                self.overrun(cx, key, work, *run)
             }
             Stage::QueuedByProducer
-                if self.has_heard(key, work.since + self.cx.settings.queued_for) =>
+                if self.await_reports(cx, key, work.since + cx.settings.queued_for)
+                    == Barrier::Passed =>
             {
-                self.abandon(key, work, "nobody started it within --queued-for");
+                self.abandon(cx, key, work, "nobody started it within --queued-for");
             }
             Stage::Dispatched(_) | Stage::InQueueOnly(_)
-                if self.has_left(key, work.queue(), work.since) =>
+                if self.has_left(cx, key, work.queue(), work.since) =>
             {
                 let queue = work.queue().cloned().unwrap_or_default();
-                self.cx.warn("emptied", emptied(&queue, "their works must be submitted again"));
-                self.abandon(key, work, "it left its queue without being started");
+                cx.warn("emptied", emptied(&queue, "their works must be submitted again"));
+                self.abandon(cx, key, work, "it left its queue without being started");
             }
             Stage::Publishing(publishing) => {
                 work.history_mut().spare = true;
@@ -201,64 +182,72 @@ impl Works {
                 } else {
                     PublishMode::Straight
                 };
-                self.publish(key, work, publishing.job, mode);
+                self.publish(cx, key, work, publishing.job, mode);
             }
-            Stage::Held(held) => self.end_hold(key, work, *held),
+            Stage::Held(held) => self.end_hold(cx, key, work, *held),
             _ => {}
         }
     }
 
     /// Rewrites or deletes the row of a work that has become absent.
-    fn clear(&mut self, key: Key, mut work: Work) {
+    fn clear(&mut self, cx: &mut Context, key: Key, mut work: Work) {
         let copy_in = work.history().retired.as_ref().and_then(|retired| retired.copy_in.clone());
-        let is_stored_as_gone =
-            self.cx.store.work(&key).is_some_and(|row| row.stage == Stage::Gone);
+        let is_stored_as_gone = cx.store.work(&key).is_some_and(|row| row.stage == Stage::Gone);
         if copy_in.is_some() && is_stored_as_gone {
-            if !self.has_left(key, copy_in.as_ref(), work.since) {
+            if !self.has_left(cx, key, copy_in.as_ref(), work.since) {
                 return;
             }
             work.history_mut().retired = None;
         }
-        self.put(key, work);
+        self.put(cx, key, work);
     }
 
-    fn end_hold(&mut self, key: Key, mut work: Work, Held { job, until }: Held) {
-        if work.history().retry_until.is_none_or(|until| until > self.cx.now) {
-            return self.publish_or_hold(key, work, job);
+    fn end_hold(&mut self, cx: &mut Context, key: Key, mut work: Work, Held { job, until }: Held) {
+        if work.history().retry_until.is_none_or(|until| until > cx.now) {
+            return self.publish_or_hold(cx, key, work, job);
         }
         // A job that waits only for its turn or a limit is owed its retry. Whoever has paused its
         // lane until `resume` means to keep it too.
-        let paused_until = Policy::of_job(&self.cx, &job).paused_until;
+        let paused_until = Policy::of_job(cx, &job).paused_until;
         let is_owed = paused_until.is_none() && until <= work.history().retry_until;
         if is_owed || paused_until == Some(Time::NEVER) {
             work.history_mut().retry_until = None;
-            return self
-                .put(key, Work { stage: Stage::Held(Box::new(Held { job, until })), ..work });
+            return self.put(
+                cx,
+                key,
+                Work { stage: Stage::Held(Box::new(Held { job, until })), ..work },
+            );
         }
         let last = work.history().attempts.last().and_then(|attempt| attempt.error.as_deref());
         let error = format!("its `retry_for` ran out, after: {}", last.unwrap_or_default());
-        self.die(key, work, &job, &error);
+        self.die(cx, key, work, &job, &error);
     }
 
-    /// A report that was sent in time counts, however long it has waited in the inbox.
-    fn has_heard(&mut self, key: Key, until: Time) -> bool {
-        let (changed, now) = (self.cx.term.fast_inbox.1, self.cx.now);
+    /// A report that was sent by `until` counts, however long it has waited in the inbox. While the
+    /// barrier is pending, the work is to be looked at again.
+    fn await_reports(&mut self, cx: &mut Context, key: Key, until: Time) -> Barrier {
+        let (changed, now) = (cx.term.fast_inbox.1, cx.now);
         let resent_by = changed + RESENT_WITHIN;
-        let may_be_lost = changed <= now && self.get(key).since < changed;
+        let may_be_lost = changed <= now && self.get(cx, key).since < changed;
         if may_be_lost && now < resent_by {
             self.index.visit_by(Shard::of(&key), resent_by);
-            return false;
+            return Barrier::Pending;
         }
         let until = if may_be_lost { until.max(resent_by) } else { until };
-        let has_heard = self.callers.has_heard(until);
-        self.unheard.extend((!has_heard).then(|| Shard::of(&key)));
-        has_heard
+        let barrier = self.callers.await_inbox_barrier(until);
+        self.unheard.extend((barrier == Barrier::Pending).then(|| Shard::of(&key)));
+        barrier
     }
 
     /// Whether a copy that was published by then has left its queue with no `start`.
-    fn has_left(&mut self, key: Key, queue: Option<&Name>, published: Time) -> bool {
-        let since =
-            queue.and_then(|queue| self.scheduler.has_left(&self.cx, queue, key, published));
-        since.is_some_and(|since| self.has_heard(key, since))
+    fn has_left(
+        &mut self,
+        cx: &mut Context,
+        key: Key,
+        queue: Option<&Name>,
+        published: Time,
+    ) -> bool {
+        let since = queue.and_then(|queue| self.scheduler.has_left(cx, queue, key, published));
+        since.is_some_and(|since| self.await_reports(cx, key, since) == Barrier::Passed)
     }
 }

@@ -10,8 +10,8 @@ use crate::{
     coordinator::{
         rules::{
             context::Context,
-            given::Given,
-            scheduler::{EVERY_LANE, Policy},
+            limits::{EVERY_LANE, Policy},
+            parsed_job::ParsedJob,
         },
         store::{Asker, History, Name, RowId, Run, Stage, Work},
     },
@@ -51,29 +51,33 @@ impl EarlyClaims {
 
 impl Works {
     /// The answer is `later`, and nothing changes, unless the job can run at once.
-    pub fn start_early(&mut self, given: &Given, asker: &Asker) -> Result<Answer, Refusal> {
-        let work = self.get(given.key);
-        let is_free =
-            || Policy::of_job(&self.cx, &given.keep(&self.cx, given.text.clone())).is_unlimited();
+    pub fn start_early(
+        &mut self,
+        cx: &mut Context,
+        parsed: &ParsedJob,
+        asker: &Asker,
+    ) -> Result<Answer, Refusal> {
+        let work = self.get(cx, parsed.key);
+        let is_free = || Policy::of_job(cx, &parsed.keep(cx, parsed.text.clone())).is_unlimited();
         let may_start =
-            work.state() == State::Queued && may_be_early(&work, given.job.run_for) && is_free();
+            work.state() == State::Queued && may_be_early(&work, parsed.job.run_for) && is_free();
         if may_start || early_run(&work).is_some_and(|run| is_resend(&run.claim, asker)) {
-            return self.start(given, asker, Timing::Early);
+            return self.start(cx, parsed, asker, Timing::Early);
         }
-        Ok(Answer::about(Status::Later, given.key))
+        Ok(Answer::about(Status::Later, parsed.key))
     }
 
     /// Call this last in a turn. It tells workers not to begin jobs that are now held back.
-    pub fn recall_early_claims(&mut self) {
+    pub fn recall_early_claims(&mut self, cx: &mut Context) {
         if self.early.0.is_empty() {
             return;
         }
-        for (lane, key) in self.early.affected(&self.cx) {
-            let work = self.get(key);
+        for (lane, key) in self.early.affected(cx) {
+            let work = self.get(cx, key);
             if let Some(run) = early_run(&work)
-                && !Policy::of_job(&self.cx, &run.job).is_unlimited()
+                && !Policy::of_job(cx, &run.job).is_unlimited()
             {
-                self.cx.notify(&run.claim.caller, Notice::Recalled { key, token: work.token });
+                cx.notify(&run.claim.caller, Notice::Recalled { key, token: work.token });
                 self.early.0.remove(&(lane, key));
             }
         }

@@ -2,8 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Ending, Outcome, Works};
+use super::{Ending, Fate, Works};
 use crate::{
+    coordinator::rules::context::Context,
     coordinator::store::{JobResult, Name, Stage, Work},
     protocol::{Key, Namespace, Span, Token},
 };
@@ -71,20 +72,20 @@ impl Gated {
 impl Works {
     /// A message has passed, or is refused, unless it was cancelled meanwhile. No consumer has a
     /// ticket for it, so its row is kept only while it is fresh.
-    pub fn end_gated(&mut self, key: Key, accepted: Token, has_passed: bool) {
-        let work = self.get(key);
+    pub fn end_gated(&mut self, cx: &mut Context, key: Key, accepted: Token, has_passed: bool) {
+        let work = self.get(cx, key);
         if work.job().is_none() || work.accepted() != accepted {
             return;
         }
         let ended = Work { fresh_for: work.fresh_for, ..Work::default() };
         if !has_passed {
-            return self.abandon(key, ended, "its gate refused it");
+            return self.abandon(cx, key, ended, "its gate refused it");
         }
-        self.cx.totals.done += 1;
-        let (result, fresh_until) = (JobResult::None, self.cx.now + work.fresh_for);
-        self.endings.push_back(Ending { key, outcome: Outcome::Done { result, fresh_until } });
+        cx.totals.done += 1;
+        let (result, fresh_until) = (JobResult::None, cx.now + work.fresh_for);
+        self.endings.push_back(Ending { key, fate: Fate::Done { result, fresh_until } });
         let is_remembered = work.fresh_for > Span::ZERO;
         let stage = if is_remembered { Stage::Done(JobResult::None) } else { Stage::Gone };
-        self.enter(key, ended, stage);
+        self.enter(cx, key, ended, stage);
     }
 }

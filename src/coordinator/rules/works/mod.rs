@@ -3,7 +3,8 @@
 //! | File | Job |
 //! |---|---|
 //! | this one | Reads and writes a work's row |
-//! | [`accept`] | `submit`, `replay`, and getting a job into its queue |
+//! | [`accept`] | `submit` and `replay` |
+//! | [`dispatch`] | Holding a job, or publishing it to its queue |
 //! | [`requests`] | `request` and `queued`, for producers that publish jobs themselves |
 //! | [`copies`] | `start`, and other copies of a job that come back from a queue |
 //! | [`runs`] | A run's claim, `release`, and what a dead caller's claims become |
@@ -11,15 +12,21 @@
 //! | [`retries`] | `fail` and `throttled`, backoff and the log of attempts |
 //! | [`endings`] | `done`, `result`, `cancel` and `forget` |
 //! | [`gated`] | The jobs that gates make of messages |
+//! | [`moving`] | Works that an import brings, or a drain takes |
 //! | [`deadlines`] | What happens to a work by itself |
+//! | [`index`], [`counts`], [`activity`] | What is derived from all works, and from each kind's |
 
 mod accept;
+mod activity;
 mod copies;
+mod counts;
 mod deadlines;
+mod dispatch;
 mod early;
 mod endings;
 mod gated;
 mod index;
+mod moving;
 mod requests;
 mod retries;
 mod runs;
@@ -29,32 +36,38 @@ use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
 };
 
+use activity::Activities;
+pub(crate) use activity::{Activity, Histogram};
 pub(super) use copies::{ReadBackVerdict, Timing, is_retired};
+use counts::KindCounts;
 use early::EarlyClaims;
-pub(super) use endings::{Ending, Outcome};
+pub(super) use endings::{Ending, Fate};
 use gated::Gated;
 use index::Index;
+pub(super) use moving::ImportedWork;
 pub(super) use retries::Failure;
 
 use super::{
     callers::Callers,
-    context::Context,
-    kinds::{Activities, KindCounts},
+    context::{Context, owns},
+    limits::Limiter,
     scheduler::Scheduler,
 };
 use crate::{
     coordinator::store::{Asker, Change, Claim, Shard, Stage, Work},
-    protocol::{Answer, Key, State, Status, Time},
+    protocol::{Answer, Key, Namespace, State, Status, Time},
 };
 
+owns!(Work);
+
 pub(super) struct Works {
-    pub cx: Context,
-    /// These two are told of each change at once, because the next call depends on them.
-    pub scheduler: Scheduler,
-    pub callers: Callers,
-    pub gated: Gated,
-    pub kinds: KindCounts,
-    pub activities: Activities,
+    /// The scheduler and the callers are told of each change at once, because the next call
+    /// depends on them.
+    scheduler: Scheduler,
+    callers: Callers,
+    gated: Gated,
+    kinds: KindCounts,
+    activities: Activities,
     index: Index,
     early: EarlyClaims,
     /// Shards with a deadline that must wait until earlier calls have been heard.
@@ -73,13 +86,11 @@ pub(super) enum Update {
 
 impl Works {
     /// For an empty store.
-    pub fn new(cx: Context) -> Works {
-        let namespace = &cx.settings.namespace;
+    pub fn new(namespace: &Namespace) -> Works {
         let (gated, kinds) = (Gated::new(namespace.clone()), KindCounts::new(namespace.clone()));
         let (scheduler, callers, activities, unheard, endings, changes) = Default::default();
         let (index, early) = (Index::new(), EarlyClaims::default());
         Works {
-            cx,
             scheduler,
             callers,
             gated,
@@ -94,44 +105,91 @@ impl Works {
     }
 
     /// Forgets what only a leader knows, and looks again at the works that waited on that.
-    pub fn restart(&mut self) {
+    pub fn restart(&mut self, cx: &mut Context) {
         let waited =
-            self.scheduler.restart(&self.cx).into_iter().chain(std::mem::take(&mut self.unheard));
+            self.scheduler.restart(cx).into_iter().chain(std::mem::take(&mut self.unheard));
         for shard in waited.chain(self.index.publishing().collect::<Vec<_>>()) {
             self.index.visit_by(shard, Time(0));
         }
-        self.callers.restart(self.cx.now);
+        self.callers.restart(cx.now);
         self.activities = Activities::default();
     }
 
+    pub fn scheduler(&self) -> &Scheduler {
+        &self.scheduler
+    }
+
+    /// For what the scheduler learns from outside. It changes no work.
+    pub fn scheduler_mut(&mut self) -> &mut Scheduler {
+        &mut self.scheduler
+    }
+
+    pub fn callers(&self) -> &Callers {
+        &self.callers
+    }
+
+    /// For probes, and for calls that wait. The callers change no work.
+    pub fn callers_mut(&mut self) -> &mut Callers {
+        &mut self.callers
+    }
+
+    pub fn gated(&self) -> &Gated {
+        &self.gated
+    }
+
+    pub fn kinds(&self) -> &KindCounts {
+        &self.kinds
+    }
+
+    pub fn activities(&self) -> &Activities {
+        &self.activities
+    }
+
+    pub fn change_limits<T>(
+        &mut self,
+        cx: &mut Context,
+        change: impl FnOnce(&mut Limiter, &mut Context) -> T,
+    ) -> T {
+        self.scheduler.change_limits(cx, change)
+    }
+
+    /// Takes a change that a leader has made, and returns the change that undoes it.
+    pub fn follow(&mut self, cx: &mut Context, change: &Change) -> Option<Change> {
+        if let Change::Work(key, work) = change {
+            return Some(Change::Work(*key, self.store(cx, *key, work.as_ref())));
+        }
+        let undo = cx.replay(OWNER, change)?;
+        self.scheduler.follow(cx, change);
+        Some(undo)
+    }
+
     /// Stores a work as it is, and keeps every index in step. Returns the work that was there.
-    pub fn follow(&mut self, key: Key, new: Option<&Work>) -> Option<Work> {
-        let old = self.cx.store.put_work(key, new);
+    fn store(&mut self, cx: &mut Context, key: Key, new: Option<&Work>) -> Option<Work> {
+        let old = cx.put_work(OWNER, key, new);
         self.index.on_change(key, old.as_ref(), new);
         self.early.on_change(key, old.as_ref(), new);
         self.gated.on_change(key, old.as_ref(), new);
         self.kinds.on_change(old.as_ref(), new);
-        self.callers.on_change(self.cx.now, key, old.as_ref(), new);
-        self.scheduler.on_change(&self.cx, key, old.as_ref(), new);
+        self.callers.on_change(cx.now, key, old.as_ref(), new);
+        self.scheduler.on_change(cx, key, old.as_ref(), new);
         if let Some(new) = new.filter(|new| new.paged().is_none()) {
-            self.index.visit_by(Shard::of(&key), deadlines::next(&self.cx, new));
+            self.index.visit_by(Shard::of(&key), deadlines::next(cx, new));
         }
         old
     }
 
     /// The work as it is now. One with no row, or whose time is up, is absent.
-    pub fn get(&self, key: Key) -> Work {
-        let mut work = self.cx.store.work(&key).map(Cow::into_owned).unwrap_or_default();
-        work.stage = deadlines::current_stage(&self.cx, std::mem::take(&mut work.stage), &work);
+    pub fn get(&self, cx: &Context, key: Key) -> Work {
+        let mut work = cx.store.work(&key).map(Cow::into_owned).unwrap_or_default();
+        work.stage = deadlines::current_stage(cx, std::mem::take(&mut work.stage), &work);
         work
     }
 
     /// Its state as users are told it: a job that waits only for its turn is `queued`.
-    pub fn state(&self, work: &Work) -> State {
+    pub fn state(&self, cx: &Context, work: &Work) -> State {
         match &work.stage {
             Stage::Held(held)
-                if held.until.is_none()
-                    && self.scheduler.is_unlimited(&self.cx, &held.job.route) =>
+                if held.until.is_none() && self.scheduler.is_unlimited(cx, &held.job.route) =>
             {
                 State::Queued
             }
@@ -162,40 +220,38 @@ impl Works {
     }
 
     /// Until when a finished work refuses twins.
-    pub fn fresh_until(&self, work: &Work) -> Option<Time> {
-        self.remembered_until(work).map(|until| until.min(work.since + work.fresh_for))
+    pub fn fresh_until(&self, cx: &Context, work: &Work) -> Option<Time> {
+        self.remembered_until(cx, work).map(|until| until.min(work.since + work.fresh_for))
     }
 
     /// Whether a new job for this work is no duplicate.
-    pub fn is_open(&self, work: &Work) -> bool {
+    pub fn is_open(&self, cx: &Context, work: &Work) -> bool {
         work.state() == State::Absent
-            || self.fresh_until(work).is_some_and(|until| until <= self.cx.now)
+            || self.fresh_until(cx, work).is_some_and(|until| until <= cx.now)
     }
 
     /// When a finished work becomes absent.
-    pub fn remembered_until(&self, work: &Work) -> Option<Time> {
-        deadlines::remembered_until(&self.cx, work)
+    pub fn remembered_until(&self, cx: &Context, work: &Work) -> Option<Time> {
+        deadlines::remembered_until(cx, work)
     }
 
     /// Moves a work to another stage, as of now.
-    pub fn enter(&mut self, key: Key, work: Work, stage: Stage) {
-        self.put(key, Work { stage, since: self.cx.now, ..work });
+    fn enter(&mut self, cx: &mut Context, key: Key, work: Work, stage: Stage) {
+        self.put(cx, key, Work { stage, since: cx.now, ..work });
     }
 
     /// The one way to write a work.
-    pub fn put(&mut self, key: Key, mut work: Work) {
+    fn put(&mut self, cx: &mut Context, key: Key, mut work: Work) {
         work.tidy();
         let history = work.history();
         let runs_again = history.again.is_some();
         let may_have_copy = history.retired.as_ref().is_some_and(|it| it.copy_in.is_some());
         let is_needed = runs_again || may_have_copy || history.stopping.is_some();
-        let is_kept = is_needed
-            || work.stage != Stage::Gone
-            || deadlines::next(&self.cx, &work) > self.cx.now;
+        let is_kept = is_needed || work.stage != Stage::Gone || deadlines::next(cx, &work) > cx.now;
         let new = is_kept.then_some(work);
-        let old = self.follow(key, new.as_ref());
-        self.activities.on_change(&self.cx, old.as_ref(), new.as_ref());
-        self.cx.record(Change::Work(key, new), Some(Change::Work(key, old)));
+        let old = self.store(cx, key, new.as_ref());
+        self.activities.on_change(cx, old.as_ref(), new.as_ref());
+        cx.record_work(OWNER, key, old, new);
         self.touch(key);
         self.changes.extend(runs_again.then_some(Update::RunsAgain(key)));
     }
@@ -210,19 +266,19 @@ impl Works {
         self.endings.pop_front().map(Update::Ended).or_else(|| self.changes.pop_front())
     }
 
-    pub fn duplicate(&self, key: Key, work: &Work) -> Answer {
-        let fresh_until = self.fresh_until(work).filter(|_| work.state() == State::Done);
-        Answer { fresh_until, ..self.answer(Status::Duplicate, key, work) }
+    pub fn duplicate(&self, cx: &Context, key: Key, work: &Work) -> Answer {
+        let fresh_until = self.fresh_until(cx, work).filter(|_| work.state() == State::Done);
+        Answer { fresh_until, ..self.answer(cx, Status::Duplicate, key, work) }
     }
 
     /// An answer that gives the work's state.
-    pub fn answer(&self, status: Status, key: Key, work: &Work) -> Answer {
-        Answer::about(status, key).in_state(self.state(work))
+    pub fn answer(&self, cx: &Context, status: Status, key: Key, work: &Work) -> Answer {
+        Answer::about(status, key).in_state(self.state(cx, work))
     }
 
     #[cfg(test)]
-    pub fn check(&self) -> bool {
-        let store = &self.cx.store;
+    pub fn check(&self, cx: &Context) -> bool {
+        let store = &cx.store;
         self.index.check(store) && self.gated.check(store) && self.kinds.check(store)
     }
 }

@@ -3,48 +3,59 @@
 use super::{Works, claim, is_resend};
 use crate::{
     coordinator::{
-        rules::given::Given,
+        rules::{context::Context, parsed_job::ParsedJob},
         store::{Asker, Request, Stage, Work},
     },
     protocol::{Answer, ErrorCode, Key, Refusal, State, Status, Token},
 };
 
 impl Works {
-    pub fn request(&mut self, given: &Given, asker: &Asker) -> Result<Answer, Refusal> {
-        let (key, work) = (given.key, self.get_for(given));
+    pub fn request(
+        &mut self,
+        cx: &mut Context,
+        parsed: &ParsedJob,
+        asker: &Asker,
+    ) -> Result<Answer, Refusal> {
+        let (key, work) = (parsed.key, self.get_for(cx, parsed));
         let granted = |token, until| Answer {
             token: Some(token),
             until: Some(until),
             ..Answer::about(Status::Granted, key)
         };
         match &work.stage {
-            _ if self.is_open(&work) => {
-                self.cx.check_room()?;
-                let claim = claim(asker, self.cx.now + self.cx.settings.claim_for);
-                let work = self.renew(work, &given.job);
+            _ if self.is_open(cx, &work) => {
+                cx.check_room()?;
+                let claim = claim(asker, cx.now + cx.settings.claim_for);
+                let work = self.renew(cx, work, &parsed.job);
                 let answer = granted(work.token, claim.until);
-                let request = Request { claim, job: given.without_payload() };
-                self.enter(key, work, Stage::Requested(Box::new(request)));
-                self.cx.totals.granted += 1;
+                let request = Request { claim, job: parsed.without_payload() };
+                self.enter(cx, key, work, Stage::Requested(Box::new(request)));
+                cx.totals.granted += 1;
                 Ok(answer)
             }
             Stage::Requested(request) if is_resend(&request.claim, asker) => {
                 Ok(granted(work.token, request.claim.until))
             }
             Stage::Requested(_) => Ok(Answer::new(Status::Waiting)),
-            _ => Ok(self.duplicate(key, &work)),
+            _ => Ok(self.duplicate(cx, key, &work)),
         }
     }
 
-    pub fn queued(&mut self, key: Key, token: Option<Token>, asker: &Asker) -> Answer {
-        let work = self.get(key);
-        let state = self.state(&work);
+    pub fn queued(
+        &mut self,
+        cx: &mut Context,
+        key: Key,
+        token: Option<Token>,
+        asker: &Asker,
+    ) -> Answer {
+        let work = self.get(cx, key);
+        let state = self.state(cx, &work);
         let holder = work.claim().filter(|_| state == State::Requested).map(|claim| &claim.caller);
         // A repeat of a call about an earlier job must not queue this one, which is not published yet.
         let finished_at = work.history().retired.as_ref().map(|retired| retired.through);
         let is_old = token.is_some() && token <= finished_at;
         if holder.is_some() && holder == asker.reply_to.as_ref() && !is_old {
-            self.enter(key, work, Stage::QueuedByProducer);
+            self.enter(cx, key, work, Stage::QueuedByProducer);
             return Answer::about(Status::Ok, key).in_state(State::Queued);
         }
         // A fast consumer can start or finish the job before its producer gets to say this.
@@ -64,10 +75,10 @@ impl Works {
     }
 
     /// Ends a request that its holder has not given up.
-    pub fn revoke_request(&mut self, key: Key, work: Work, reason: &str) {
+    pub(super) fn revoke_request(&mut self, cx: &mut Context, key: Key, work: Work, reason: &str) {
         if let Some(claim) = work.claim() {
-            self.cx.notify_revoked(&claim.caller, key, work.token, reason);
+            cx.notify_revoked(&claim.caller, key, work.token, reason);
         }
-        self.enter(key, work, Stage::Gone);
+        self.enter(cx, key, work, Stage::Gone);
     }
 }

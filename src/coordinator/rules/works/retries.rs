@@ -6,7 +6,7 @@ use sha2::{Digest, Sha256};
 use super::Works;
 use crate::{
     coordinator::{
-        rules::{given::parse_stored, scheduler::Scheduler},
+        rules::{context::Context, limits::throttle_pause, parsed_job::parse_stored},
         store::{Attempt, KeptJob, Run, RunMode, Stage, Work},
     },
     protocol::{
@@ -32,12 +32,12 @@ pub(crate) struct Failure {
 }
 
 impl Works {
-    pub fn fail(&mut self, key: Key, token: Token, failure: &Failure) -> Answer {
-        let work = self.get_for_report(key, token);
+    pub fn fail(&mut self, cx: &mut Context, key: Key, token: Token, failure: &Failure) -> Answer {
+        let work = self.get_for_report(cx, key, token);
         let Some(job) = running_job(&work, token) else {
-            return self.answer(Status::Stale, key, &work);
+            return self.answer(cx, Status::Stale, key, &work);
         };
-        let (state, until) = self.spend_attempt(key, work, job, failure);
+        let (state, until) = self.spend_attempt(cx, key, work, job, failure);
         Answer { until, ..Answer::about(Status::Ok, key) }.in_state(state)
     }
 
@@ -45,148 +45,162 @@ impl Works {
     /// just the lane's jobs in this job's queue.
     pub fn pause_lane(
         &mut self,
+        cx: &mut Context,
         key: Key,
         token: Token,
         reason: &str,
         is_kind_only: bool,
     ) -> Answer {
-        let mut work = self.get_for_report(key, token);
+        let mut work = self.get_for_report(cx, key, token);
         let Some(job) = running_job(&work, token).filter(|job| !job.route.lane.is_empty()) else {
-            return self.throttled(key, token, None);
+            return self.throttled(cx, key, token, None);
         };
-        let (cx, short) = (&mut self.cx, clip(reason, limits::NAME_BYTES));
+        let short = clip(reason, limits::NAME_BYTES);
         cx.totals.throttled += 1;
-        if is_kind_only {
-            self.scheduler.pause_queue(cx, &job.route, short);
-        } else {
-            self.scheduler.extend_pause(cx, &job.route.lane, Time::NEVER, short);
-        }
+        self.change_limits(cx, |limiter, cx| match is_kind_only {
+            true => limiter.pause_queue(cx, &job.route, short),
+            false => _ = limiter.extend_pause(cx, &job.route.lane, Time::NEVER, short),
+        });
         if work.is_only_claimed() {
-            self.free(key, work);
+            self.free(cx, key, work);
             return Answer::about(Status::Ok, key).in_state(State::Absent);
         }
-        self.log_attempt(&mut work, Some(reason));
-        self.hold(key, work, job, None);
+        self.log_attempt(cx, &mut work, Some(reason));
+        self.hold(cx, key, work, job, None);
         Answer::about(Status::Ok, key).in_state(State::Held)
     }
 
-    pub fn throttled(&mut self, key: Key, token: Token, retry_after: Option<&Json>) -> Answer {
-        let mut work = self.get_for_report(key, token);
+    pub fn throttled(
+        &mut self,
+        cx: &mut Context,
+        key: Key,
+        token: Token,
+        retry_after: Option<&Json>,
+    ) -> Answer {
+        let mut work = self.get_for_report(cx, key, token);
         let Some(job) = running_job(&work, token) else {
-            return self.answer(Status::Stale, key, &work);
+            return self.answer(cx, Status::Stale, key, &work);
         };
         note_setback(&mut work);
-        let (cx, lane) = (&mut self.cx, &job.route.lane);
+        let lane = &job.route.lane;
         cx.totals.throttled += 1;
         let asked = retry_after.and_then(|value| retry_after::parse_json(value, cx.now));
         let throttles = work.history().throttles;
         work.history_mut().throttles = throttles.saturating_add(1);
         // A job in a lane waits for that to reopen, and one without for a time of its own.
-        let own_until =
-            lane.is_empty().then(|| cx.now + Scheduler::throttle_pause(cx, asked, throttles));
-        let until =
-            own_until.unwrap_or_else(|| self.scheduler.on_throttled(cx, lane, token, asked));
+        let own_until = lane.is_empty().then(|| cx.now + throttle_pause(cx, asked, throttles));
+        let until = own_until.unwrap_or_else(|| {
+            self.change_limits(cx, |limiter, cx| limiter.on_throttled(cx, lane, token, asked))
+        });
         let answer = Answer { until: Some(until), ..Answer::about(Status::Ok, key) };
         if work.is_only_claimed() {
-            self.free(key, work);
+            self.free(cx, key, work);
             return answer.in_state(State::Absent);
         }
-        self.log_attempt(&mut work, Some("throttled"));
-        if !self.may_retry(&mut work, &parse_stored(&job.text)) {
-            self.die(key, work, &job, "it was still throttled when its `retry_for` ran out");
+        self.log_attempt(cx, &mut work, Some("throttled"));
+        if !self.may_retry(cx, &mut work, &parse_stored(&job.text)) {
+            self.die(cx, key, work, &job, "it was still throttled when its `retry_for` ran out");
             return answer.in_state(State::Dead);
         }
-        self.hold(key, work, job, own_until);
+        self.hold(cx, key, work, job, own_until);
         answer.in_state(State::Held)
     }
 
     /// A run has gone past its `run_for`. A frozen taker gets jobs that it never begins, so a taken
     /// run's attempt is spent only once its worker has had time to be found dead.
-    pub(super) fn overrun(&mut self, key: Key, mut work: Work, mut run: Run) {
+    pub(super) fn overrun(&mut self, cx: &mut Context, key: Key, mut work: Work, mut run: Run) {
         match run.mode {
-            RunMode::Isolating { .. } => self.check_isolation(key, work, run),
-            RunMode::Overdue => self.spend_overrun(key, work, run.job),
+            RunMode::Isolating { .. } => self.check_isolation(cx, key, work, run),
+            RunMode::Overdue => self.spend_overrun(cx, key, work, run.job),
             RunMode::Taken | RunMode::TakenEarly => {
-                self.cx.notify_revoked(&run.claim.caller, key, work.token, "run_for");
-                (run.mode, run.claim.until) = (RunMode::Overdue, self.cx.now + FOUND_DEAD_WITHIN);
-                self.put(key, Work { stage: Stage::Running(Box::new(run)), ..work });
+                cx.notify_revoked(&run.claim.caller, key, work.token, "run_for");
+                (run.mode, run.claim.until) = (RunMode::Overdue, cx.now + FOUND_DEAD_WITHIN);
+                self.put(cx, key, Work { stage: Stage::Running(Box::new(run)), ..work });
             }
-            RunMode::NotKept | RunMode::Usual | RunMode::Early => {
-                self.revoke_run(key, &mut work, "run_for");
-                self.spend_overrun(key, work, run.job);
+            RunMode::ConsumerRetries | RunMode::Usual | RunMode::Early => {
+                self.revoke_run(cx, key, &mut work, "run_for");
+                self.spend_overrun(cx, key, work, run.job);
             }
         }
     }
 
-    pub(super) fn spend_overrun(&mut self, key: Key, work: Work, job: KeptJob) {
+    pub(super) fn spend_overrun(&mut self, cx: &mut Context, key: Key, work: Work, job: KeptJob) {
         let run_for = Label::of(&job.text).run_for.unwrap_or_default();
         let error = format!("it ran past its `run_for` of {run_for}");
         let failure = Failure { error, is_permanent: false, default_attempts: None };
-        self.spend_attempt(key, work, job, &failure);
+        self.spend_attempt(cx, key, work, job, &failure);
     }
 
     /// Adds the run that has just ended to the work's log. Only the newest error is kept whole.
-    pub fn log_attempt(&self, work: &mut Work, error: Option<&str>) {
-        let has_room = self.cx.has_room_for(0);
-        let run = work.claim().map(|claim| (claim.caller.clone(), self.cx.now - work.since));
+    pub(super) fn log_attempt(&self, cx: &Context, work: &mut Work, error: Option<&str>) {
+        let has_room = cx.has_room_for(0);
+        let run = work.claim().map(|claim| (claim.caller.clone(), cx.now - work.since));
         let attempts = &mut work.history_mut().attempts;
         let kept = if has_room { LOGGED_ATTEMPTS - 1 } else { 0 };
         attempts.drain(..attempts.len().saturating_sub(kept));
         if let Some(error) = attempts.last_mut().and_then(|last| last.error.as_mut()) {
             error.truncate(clip(error, OLD_ERROR_BYTES).len());
         }
-        let error = error.map(|error| self.cx.clip_error(error));
-        attempts.push(Attempt { ended: self.cx.now, run, error });
+        let error = error.map(|error| cx.clip_error(error));
+        attempts.push(Attempt { ended: cx.now, run, error });
     }
 
     /// Returns the work's new state, and when it is tried again.
     fn spend_attempt(
         &mut self,
+        cx: &mut Context,
         key: Key,
         mut work: Work,
         job: KeptJob,
         Failure { error, is_permanent, default_attempts }: &Failure,
     ) -> (State, Option<Time>) {
-        self.cx.totals.failed += 1;
+        cx.totals.failed += 1;
         note_setback(&mut work);
-        if *is_permanent {
+        self.change_limits(cx, |limiter, cx| match is_permanent {
             // The destination answered, and the fault is the job's own.
-            self.scheduler.on_answered(&mut self.cx, &job.route, work.token);
-        } else {
-            self.scheduler.on_failed(&mut self.cx, &job.route, work.token, key);
-        }
+            true => limiter.on_answered(cx, &job.route, work.token),
+            false => limiter.on_failed(cx, &job.route, work.token, key),
+        });
         if work.is_only_claimed() {
-            self.free(key, work);
+            self.free(cx, key, work);
             return (State::Absent, None);
         }
         let (options, earlier) = (parse_stored(&job.text), work.history().failures);
         work.history_mut().failures = earlier.saturating_add(1);
         let attempts = options.attempts.or(*default_attempts).unwrap_or(DEFAULT_ATTEMPTS);
         let is_last = work.history().failures >= attempts;
-        if *is_permanent || is_last || !self.may_retry(&mut work, &options) {
+        if *is_permanent || is_last || !self.may_retry(cx, &mut work, &options) {
             // The dead job keeps the whole error.
-            self.log_attempt(&mut work, Some(clip(error, OLD_ERROR_BYTES)));
-            self.die(key, work, &job, error);
+            self.log_attempt(cx, &mut work, Some(clip(error, OLD_ERROR_BYTES)));
+            self.die(cx, key, work, &job, error);
             return (State::Dead, None);
         }
         let first = options.backoff.unwrap_or(DEFAULT_BACKOFF);
         let longest = options.max_backoff.unwrap_or(DEFAULT_MAX_BACKOFF.max(first));
         let Span(backoff) = first.doubled(earlier, longest);
-        let until =
-            self.cx.now + Span(backoff - backoff / 4 + jitter(key, work.token, backoff / 2));
-        self.log_attempt(&mut work, Some(error));
-        self.hold(key, work, job, Some(until));
+        let until = cx.now + Span(backoff - backoff / 4 + jitter(key, work.token, backoff / 2));
+        self.log_attempt(cx, &mut work, Some(error));
+        self.hold(cx, key, work, job, Some(until));
         (State::Held, Some(until))
     }
 
     /// Whether its `retry_for` has time left. If the job gives one, this also sets the deadline at
     /// which it dies if it still backs off, or its lane is still throttled. The default is checked
     /// only here.
-    fn may_retry(&self, work: &mut Work, options: &Job) -> bool {
-        let first_start = work.history().first_start.unwrap_or(self.cx.now);
+    fn may_retry(&self, cx: &Context, work: &mut Work, options: &Job) -> bool {
+        let first_start = work.history().first_start.unwrap_or(cx.now);
         work.history_mut().retry_until = options.retry_for.map(|span| first_start + span);
-        self.cx.now < first_start + options.retry_for.unwrap_or(DEFAULT_RETRY_FOR)
+        cx.now < first_start + options.retry_for.unwrap_or(DEFAULT_RETRY_FOR)
     }
+}
+
+/// For a held job that the scheduler has picked. No throttle pauses a lane for longer than
+/// `--max-pause`, so a longer wait is not its destination's doing, and uses up no `retry_for`.
+pub(super) fn excuse_long_wait(cx: &Context, mut work: Work) -> Work {
+    let excused = Span((cx.now - work.since).0.saturating_sub(cx.settings.max_pause.0));
+    let first_start = work.history.as_mut().and_then(|history| history.first_start.as_mut());
+    first_start.into_iter().for_each(|first| *first = *first + excused);
+    work
 }
 
 /// Call this before a failure or a throttle is counted. `retry_for` counts from the first run that

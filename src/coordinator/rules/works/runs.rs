@@ -2,10 +2,13 @@
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
-use super::{Works, claim, is_resend, retries::jitter};
+use super::{
+    Works, claim, is_resend,
+    retries::{excuse_long_wait, jitter},
+};
 use crate::{
     coordinator::{
-        rules::given::parse_stored,
+        rules::{context::Context, parsed_job::parse_stored},
         store::{Asker, KeptJob, Name, Publishing, Run, RunMode, Stage, Stopping, Work},
     },
     protocol::{Answer, Holding, Key, Label, Span, Status, TakenRun, Time, Token, limits},
@@ -30,33 +33,36 @@ impl Works {
     /// it yet. Nothing is claimed if the job has more than `room` bytes.
     pub fn take(
         &mut self,
+        cx: &mut Context,
         queue: &Name,
         asker: &Asker,
         is_early: bool,
         room: usize,
     ) -> Option<TakenRun> {
         loop {
-            let next = self.scheduler.next_for_takers(&mut self.cx, queue)?;
-            if self.scheduler.is_cancelled(&self.cx, &next.job.route.lane, next.work.accepted()) {
-                self.cancel(next.key);
+            let next = self.scheduler.next_for_takers(cx, queue)?;
+            if self.scheduler.is_cancelled(cx, &next.job.route.lane, next.work.accepted()) {
+                self.cancel(cx, next.key);
                 continue;
             }
             let may_be_early = || {
-                self.scheduler.allows_early(&self.cx, &next)
+                self.scheduler.allows_early(cx, &next)
                     && super::early::may_be_early(&next.work, Label::of(&next.job.text).run_for)
             };
             if next.job.text.len() > room || is_early && !may_be_early() {
                 return None;
             }
-            self.scheduler.note_taken(&mut self.cx, &next);
+            self.scheduler.note_taken(cx, &next);
             let mode = if is_early { RunMode::TakenEarly } else { RunMode::Taken };
-            return Some(self.begin_run(next.key, next.work, next.job, asker, mode));
+            let work = excuse_long_wait(cx, next.work);
+            return Some(self.begin_run(cx, next.key, work, next.job, asker, mode));
         }
     }
 
     /// The one way into [`Stage::Running`], for a job that its lane has let start.
     pub(super) fn begin_run(
         &mut self,
+        cx: &mut Context,
         key: Key,
         mut work: Work,
         job: KeptJob,
@@ -64,40 +70,45 @@ impl Works {
         mut mode: RunMode,
     ) -> TakenRun {
         let (label, crashes) = (Label::of(&job.text), work.history().crashes);
-        let mut claim = claim(asker, label.run_for.map_or(Time::NEVER, |span| self.cx.now + span));
+        let mut claim = claim(asker, label.run_for.map_or(Time::NEVER, |span| cx.now + span));
         let has_other_claims = || self.callers.claims_of(&claim.caller).next().is_some();
         if crashes >= limits::SUSPECT_CRASHES && label.run_for.is_some() && has_other_claims() {
             mode = RunMode::Isolating { is_taken: mode.is_taken() };
-            claim.until = self.cx.now + ISOLATION_CHECK_EVERY;
+            claim.until = cx.now + ISOLATION_CHECK_EVERY;
         }
         work.history_mut().accepted = Some(work.accepted());
-        work.history_mut().first_start.get_or_insert(self.cx.now);
-        work.token = self.cx.next_token();
+        work.history_mut().first_start.get_or_insert(cx.now);
+        work.token = cx.next_token();
         let (taken, caller) = (taken_run(key, &work, &job, &label, mode), claim.caller.clone());
-        self.enter(key, work, Stage::Running(Box::new(Run { claim, job, skipped: false, mode })));
+        self.enter(
+            cx,
+            key,
+            work,
+            Stage::Running(Box::new(Run { claim, job, skipped: false, mode })),
+        );
         if crashes > 0 {
-            self.callers.doubt(&mut self.cx, &caller);
+            self.callers.doubt(cx, &caller);
         }
-        self.cx.totals.started += 1;
+        cx.totals.started += 1;
         taken
     }
 
     /// Starts the `run_for` of a job that must run alone, if its caller has no older claim left.
-    pub(super) fn check_isolation(&mut self, key: Key, work: Work, mut run: Run) {
+    pub(super) fn check_isolation(&mut self, cx: &mut Context, key: Key, work: Work, mut run: Run) {
         if self.callers.claims_of(&run.claim.caller).any(|(_, token)| token < work.token) {
-            run.claim.until = self.cx.now + ISOLATION_CHECK_EVERY;
+            run.claim.until = cx.now + ISOLATION_CHECK_EVERY;
         } else {
-            run.claim.until = self.cx.now + Label::of(&run.job.text).run_for.unwrap_or(Span::MAX);
+            run.claim.until = cx.now + Label::of(&run.job.text).run_for.unwrap_or(Span::MAX);
             run.mode = if run.mode.is_taken() { RunMode::Taken } else { RunMode::Usual };
         }
-        self.put(key, Work { stage: Stage::Running(Box::new(run)), ..work });
+        self.put(cx, key, Work { stage: Stage::Running(Box::new(run)), ..work });
     }
 
     /// The runs that a `take` has claimed, and that its caller still holds, in order.
-    pub fn runs_of(&self, asker: &Asker) -> Vec<TakenRun> {
+    pub fn runs_of(&self, cx: &Context, asker: &Asker) -> Vec<TakenRun> {
         let claims = asker.reply_to.iter().flat_map(|caller| self.callers.claims_of(caller));
         let mut runs = Vec::from_iter(claims.filter_map(|(key, token)| {
-            let work = self.get(key);
+            let work = self.get(cx, key);
             let Stage::Running(run) = &work.stage else { return None };
             let is_held = work.token == token && run.mode != RunMode::Overdue;
             (is_held && is_resend(&run.claim, asker)).then(|| describe(key, &work))?
@@ -106,53 +117,53 @@ impl Works {
         runs
     }
 
-    pub fn release(&mut self, key: Key, token: Token) -> Answer {
-        let work = self.get_for_report(key, token);
+    pub fn release(&mut self, cx: &mut Context, key: Key, token: Token) -> Answer {
+        let work = self.get_for_report(cx, key, token);
         match work.stage.clone() {
-            Stage::Requested(_) if work.token == token => self.enter(key, work, Stage::Gone),
+            Stage::Requested(_) if work.token == token => self.enter(cx, key, work, Stage::Gone),
             Stage::Running(run) if work.token == token => match run.mode {
-                RunMode::NotKept => self.free(key, work),
-                mode if mode.is_early() => self.undo_run(key, work, *run),
-                _ => self.publish_or_hold(key, work, run.job),
+                RunMode::ConsumerRetries => self.free(cx, key, work),
+                mode if mode.is_early() => self.undo_run(cx, key, work, *run),
+                _ => self.publish_or_hold(cx, key, work, run.job),
             },
-            _ => return self.answer(Status::Stale, key, &work),
+            _ => return self.answer(cx, Status::Stale, key, &work),
         }
         Answer::about(Status::Ok, key)
     }
 
     /// The broker has returned the answer that gave this claim.
-    pub fn on_returned(&mut self, key: Key, token: Token) {
-        let work = self.get(key);
+    pub fn on_returned(&mut self, cx: &mut Context, key: Key, token: Token) {
+        let work = self.get(cx, key);
         if let Stage::Running(run) = work.stage.clone()
             && work.token == token
         {
             // The answer may have been a repeat of one that did arrive.
-            self.cx.notify_revoked(&run.claim.caller, key, token, "unreachable");
-            self.undo_run(key, work, *run);
+            cx.notify_revoked(&run.claim.caller, key, token, "unreachable");
+            self.undo_run(cx, key, work, *run);
         }
     }
 
     /// For a run that never began. A job that has had no other gets its place in its lane back.
-    fn undo_run(&mut self, key: Key, mut work: Work, run: Run) {
+    fn undo_run(&mut self, cx: &mut Context, key: Key, mut work: Work, run: Run) {
         let since = work.since;
         work.history_mut().first_start.take_if(|first| *first == since);
-        self.publish_or_hold(key, work, run.job);
+        self.publish_or_hold(cx, key, work, run.job);
     }
 
     /// Ends a run whose consumer retries by itself.
-    pub(super) fn free(&mut self, key: Key, work: Work) {
-        self.abandon(key, work, "its run ended before it was done");
+    pub(super) fn free(&mut self, cx: &mut Context, key: Key, work: Work) {
+        self.abandon(cx, key, work, "its run ended before it was done");
     }
 
     /// As [`get_reported`](Works::get_reported), for any report but `done`. One that comes past its
     /// run's `run_for` shows that the worker is alive, so the attempt is spent.
-    pub(super) fn get_for_report(&mut self, key: Key, token: Token) -> Work {
-        let work = self.get_reported(key, token);
+    pub(super) fn get_for_report(&mut self, cx: &mut Context, key: Key, token: Token) -> Work {
+        let work = self.get_reported(cx, key, token);
         match &work.stage {
             Stage::Running(run) if work.token == token && run.mode == RunMode::Overdue => {
                 let job = run.job.clone();
-                self.spend_overrun(key, work, job);
-                self.get(key)
+                self.spend_overrun(cx, key, work, job);
+                self.get(cx, key)
             }
             _ => work,
         }
@@ -160,11 +171,11 @@ impl Works {
 
     /// The work that a report is about. Any report shows that a revoked run has stopped, and that
     /// its worker did not die.
-    pub fn get_reported(&mut self, key: Key, token: Token) -> Work {
-        let mut work = self.get(key);
+    pub(super) fn get_reported(&mut self, cx: &mut Context, key: Key, token: Token) -> Work {
+        let mut work = self.get(cx, key);
         if work.history().stopping.as_ref().is_some_and(|stopping| stopping.token == token) {
             work.history_mut().stopping = None;
-            self.put(key, work.clone());
+            self.put(cx, key, work.clone());
         }
         if work.history().crashed_run == Some(token) {
             let history = work.history_mut();
@@ -173,21 +184,21 @@ impl Works {
             if let Some(error) = errors.rfind(|error| *error == DIED) {
                 *error = "its worker lost its connection".into();
             }
-            self.put(key, work.clone());
+            self.put(cx, key, work.clone());
         }
         work
     }
 
     /// Tells a runner to stop. Until it has, it still counts as running in its lane.
-    pub fn revoke_run(&mut self, key: Key, work: &mut Work, reason: &str) {
+    pub(super) fn revoke_run(&mut self, cx: &mut Context, key: Key, work: &mut Work, reason: &str) {
         let Stage::Running(run) = &work.stage else { return };
-        self.cx.notify_revoked(&run.claim.caller, key, work.token, reason);
+        cx.notify_revoked(&run.claim.caller, key, work.token, reason);
         let is_taken = run.mode.is_taken();
         let stopping = Stopping {
             caller: run.claim.caller.clone(),
             token: work.token,
             lane: run.job.route.lane.clone(),
-            until: self.cx.now + STOP_WITHIN,
+            until: cx.now + STOP_WITHIN,
         };
         let history = work.history_mut();
         // A hung worker still has its delivery, which the broker may one day hand to another.
@@ -195,17 +206,17 @@ impl Works {
     }
 
     /// Ends the claim of a caller that has died, and says what it was.
-    pub fn reap(&mut self, key: Key, token: Token) -> Option<Holding> {
-        let work = self.get_reported(key, token);
+    pub fn reap(&mut self, cx: &mut Context, key: Key, token: Token) -> Option<Holding> {
+        let work = self.get_reported(cx, key, token);
         let state = work.state();
         let job = match work.stage.clone() {
             Stage::Requested(request) if work.token == token => {
-                self.enter(key, work, Stage::Gone);
+                self.enter(cx, key, work, Stage::Gone);
                 parse_stored(&request.job)
             }
             Stage::Running(run) if work.token == token => {
                 let job = parse_stored(&run.job.text);
-                self.on_crash(key, work, *run);
+                self.on_crash(cx, key, work, *run);
                 job
             }
             _ => return None,
@@ -222,9 +233,9 @@ impl Works {
 
     /// After a first crash the broker normally redelivers a job that came from a queue, and the publish
     /// here is only a fallback for a worker that had acked it. After later ones the job is held a while.
-    fn on_crash(&mut self, key: Key, mut work: Work, run: Run) {
-        if run.mode == RunMode::NotKept {
-            return self.free(key, work);
+    fn on_crash(&mut self, cx: &mut Context, key: Key, mut work: Work, run: Run) {
+        if run.mode == RunMode::ConsumerRetries {
+            return self.free(cx, key, work);
         }
         // A death is not counted if the job may never have begun.
         let is_counted = !run.mode.is_early() && !self.callers.is_doubted(&run.claim.caller);
@@ -232,36 +243,35 @@ impl Works {
         work.history_mut().crashes = crashes;
         work.history_mut().crashed_run = Some(work.token);
         if is_counted {
-            self.log_attempt(&mut work, Some(DIED));
+            self.log_attempt(cx, &mut work, Some(DIED));
         }
         if crashes <= 1 && run.mode.is_taken() {
-            return self.publish_or_hold(key, work, run.job);
+            return self.publish_or_hold(cx, key, work, run.job);
         } else if crashes <= 1 {
-            let due =
-                Some(self.cx.now + if run.skipped { Span::ZERO } else { REPUBLISH_AFTER_CRASH });
+            let due = Some(cx.now + if run.skipped { Span::ZERO } else { REPUBLISH_AFTER_CRASH });
             let route = &run.job.route;
-            let is_dispatched = !route.lane.is_empty() || self.cx.settings.is_fair(&route.queue);
+            let is_dispatched = !route.lane.is_empty() || cx.settings.is_fair(&route.queue);
             let publishing = Publishing { job: run.job, is_dispatched, serial: 0, due };
-            return self.enter(key, work, Stage::Publishing(Box::new(publishing)));
+            return self.enter(cx, key, work, Stage::Publishing(Box::new(publishing)));
         }
         work.history_mut().spare |= !run.mode.is_taken();
         if crashes >= MAX_CRASHES {
             let error = format!("its worker died {crashes} times while running it");
-            return self.die(key, work, &run.job, &error);
+            return self.die(cx, key, work, &run.job, &error);
         }
-        let until = self.cx.now + Span(jitter(key, work.token, CRASH_JITTER.0));
-        self.hold(key, work, run.job, Some(until));
+        let until = cx.now + Span(jitter(key, work.token, CRASH_JITTER.0));
+        self.hold(cx, key, work, run.job, Some(until));
     }
 
     /// For a new leader. A call that came twice can be refused and then granted, and its caller does
     /// not resend it. If that grant was lost with its leader, the job would stay running for good.
-    pub fn repeat_last_grants(&mut self) {
-        let oldest = self.cx.term.inherited.saturating_sub(REPEATED_MICROS);
+    pub fn repeat_last_grants(&mut self, cx: &mut Context) {
+        let oldest = cx.term.inherited.saturating_sub(REPEATED_MICROS);
         let mut recent = Vec::from_iter(self.callers.claims().filter(|(_, it)| *it >= oldest));
         recent.sort_unstable_by_key(|(_, token)| Reverse(*token));
         let mut takes = BTreeMap::new();
         for (key, token) in recent.into_iter().take(REPEATED_GRANTS) {
-            let work = self.get(key);
+            let work = self.get(cx, key);
             let Stage::Running(run) = &work.stage else { continue };
             let Some(call) = run.claim.call.as_ref().filter(|_| work.token == token) else {
                 continue;
@@ -270,13 +280,13 @@ impl Works {
                 let calls = takes.entry(run.claim.caller.clone()).or_insert_with(BTreeMap::new);
                 calls.insert(call.clone(), run.job.route.queue.clone());
             } else if let Some(taken) = describe(key, &work) {
-                self.cx.send(&call.asker(&run.claim.caller), taken.into());
+                cx.send(&call.asker(&run.claim.caller), taken.into());
             }
         }
         for (caller, calls) in takes {
             for (call, queue) in calls {
                 let asker = call.asker(&caller);
-                self.cx.send_runs(&queue, &asker, self.runs_of(&asker));
+                cx.send_runs(&queue, &asker, self.runs_of(cx, &asker));
             }
         }
     }

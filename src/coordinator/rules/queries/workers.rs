@@ -5,13 +5,11 @@ use std::{
     ops::Bound::{Excluded, Unbounded},
 };
 
-use super::Processes;
+use super::lists::{page, page_items};
 use crate::{
     coordinator::{
         rules::{
-            queries::{page, page_items},
-            scheduler::kind_paused_until,
-            takers::Takers,
+            context::Context, limits::kind_paused_until, processes::Processes, takers::Takers,
             works::Works,
         },
         store::{Asker, Name},
@@ -44,6 +42,7 @@ impl Listings {
     /// The answer is `waiting` if the call waits.
     pub fn ask(
         &mut self,
+        cx: &mut Context,
         works: &mut Works,
         processes: &mut Processes,
         takers: &Takers,
@@ -51,25 +50,25 @@ impl Listings {
         after: &str,
         count: Option<u32>,
     ) -> Answer {
-        processes.forget_silent(works.cx.now);
+        processes.forget_silent(cx.now);
         let count = page_items(count).min(PAGE_KINDS);
-        let mut names = BTreeSet::from_iter(works.kinds.names_after(after).take(count + 1));
-        names.extend(works.activities.names_after(after).take(count + 1));
+        let mut names = BTreeSet::from_iter(works.kinds().names_after(after).take(count + 1));
+        names.extend(works.activities().names_after(after).take(count + 1));
         names.extend(processes.names_after(after).take(count + 1));
-        let paused = works.cx.store.kind_pauses.range::<str, _>((Excluded(after), Unbounded));
+        let paused = cx.store.kind_pauses.range::<str, _>((Excluded(after), Unbounded));
         names.extend(paused.map(|(kind, _)| &**kind).take(count + 1));
         let with_queue = |kind: &str| {
-            let has_own = works.activities.of(kind).is_some_and(|it| it.has_own_queue);
+            let has_own = works.activities().of(kind).is_some_and(|it| it.has_own_queue);
             let has_own = has_own || kind.starts_with("gate.");
-            (kind.into(), (!has_own).then(|| works.cx.settings.namespace.work_queue(kind).into()))
+            (kind.into(), (!has_own).then(|| cx.settings.namespace.work_queue(kind).into()))
         };
         let kinds = names.into_iter().take(count + 1).map(with_queue).collect();
-        let listing = Listing { asker: asker.clone(), asked: works.cx.now, kinds, count };
+        let listing = Listing { asker: asker.clone(), asked: cx.now, kinds, count };
         let uncounted: Vec<_> = listing.uncounted(works).cloned().collect();
         if uncounted.is_empty() || self.0.len() == MAX_WAITING {
-            return listing.answer(works, processes, takers);
+            return listing.answer(cx, works, processes, takers);
         }
-        uncounted.iter().for_each(|queue| works.scheduler.measure_now(&mut works.cx, queue));
+        uncounted.iter().for_each(|queue| works.scheduler_mut().measure_now(cx, queue));
         self.0.push(listing);
         Answer::new(Status::Waiting)
     }
@@ -79,12 +78,18 @@ impl Listings {
     }
 
     /// Answers the calls that have their counts, or have waited long enough.
-    pub fn step(&mut self, works: &mut Works, processes: &Processes, takers: &Takers) {
+    pub fn step(
+        &mut self,
+        cx: &mut Context,
+        works: &mut Works,
+        processes: &Processes,
+        takers: &Takers,
+    ) {
         self.0.retain(|listing| {
-            let is_due = listing.due(works) <= works.cx.now;
+            let is_due = listing.due(works) <= cx.now;
             if is_due {
-                let answer = listing.answer(works, processes, takers);
-                works.cx.answer(&listing.asker, answer);
+                let answer = listing.answer(cx, works, processes, takers);
+                cx.answer(&listing.asker, answer);
             }
             !is_due
         });
@@ -102,17 +107,23 @@ impl Listing {
     }
 
     fn consumers(&self, works: &Works, queue: &Name) -> Option<u32> {
-        works.scheduler.consumers(queue, Time(self.asked.0.saturating_sub(RECENT.0)))
+        works.scheduler().consumers(queue, Time(self.asked.0.saturating_sub(RECENT.0)))
     }
 
-    fn answer(&self, works: &Works, processes: &Processes, takers: &Takers) -> Answer {
+    fn answer(
+        &self,
+        cx: &Context,
+        works: &Works,
+        processes: &Processes,
+        takers: &Takers,
+    ) -> Answer {
         let describe = |(kind, queue): &(String, Option<Name>)| {
-            let (cx, counts) = (&works.cx, works.kinds.of(kind));
+            let counts = works.kinds().of(kind);
             let paused_until = kind_paused_until(cx, kind);
             let processes = processes.of_kind(kind).map(|(caller, process)| listing::Process {
                 process: process.name.clone(),
                 caller: caller.to_string(),
-                claims: works.callers.claim_count(caller),
+                claims: works.callers().claim_count(caller),
                 concurrency: process.concurrency,
             });
             let worker = listing::Worker {
@@ -125,7 +136,7 @@ impl Listing {
                     Some(self.consumers(works, queue)? + takers.count(works, queue))
                 }),
                 oldest_wait: counts.oldest().map(|since| cx.now - since),
-                rates: works.activities.of(kind).map(|it| it.rates(cx)).unwrap_or_default(),
+                rates: works.activities().of(kind).map(|it| it.rates(cx)).unwrap_or_default(),
                 paused: paused_until.is_some(),
                 until: paused_until.filter(|until| *until != Time::NEVER),
                 processes: processes.take(LISTED_PROCESSES).collect(),

@@ -3,13 +3,13 @@
 //! other queues go on.
 
 use super::{
-    Scheduler, Timer,
+    Limiter, OWNER, Timer,
     learning::{FIRST_PAUSE, REMEMBER_FOR},
 };
 use crate::{
     coordinator::{
         rules::context::Context,
-        store::{Breaker, BreakerId, Change, Name, Route, Trial},
+        store::{Breaker, BreakerId, Name, Route, Trial, table},
     },
     protocol::{Event, Key, Span, Time, Token},
 };
@@ -18,7 +18,7 @@ const FAILURES_TO_OPEN: u32 = 5;
 /// Short, because it is also how long a lane can take to notice that an outage is over.
 const MAX_PAUSE: Span = Span::seconds(30);
 
-impl Scheduler {
+impl Limiter {
     /// The run with this token reached its destination.
     pub fn on_answered(&mut self, cx: &mut Context, route: &Route, token: Token) {
         self.end_lane_trial(cx, &route.lane, token, true);
@@ -83,13 +83,13 @@ impl Scheduler {
     }
 
     fn put_breaker(&mut self, cx: &mut Context, id: &BreakerId, breaker: Option<Breaker>) {
-        cx.write(Change::Breaker(id.clone(), breaker.map(Box::new)));
+        cx.write::<table::Breaker>(OWNER, id.clone(), breaker);
         self.set_breaker_timer(cx, id);
-        self.wake_lane(cx, &id.0);
+        self.changed.push(id.0.clone());
     }
 }
 
-pub(super) fn breakers_of<'a>(
+pub(crate) fn breakers_of<'a>(
     cx: &'a Context,
     lane: &'a Name,
 ) -> impl Iterator<Item = (&'a BreakerId, &'a Breaker)> {

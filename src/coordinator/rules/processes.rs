@@ -75,11 +75,11 @@ impl Processes {
         self.kinds.get(&self.ids_of(caller).next()?.1)?.get(caller)
     }
 
-    pub(super) fn of_kind(&self, kind: &str) -> impl Iterator<Item = (&Name, &Process)> + use<'_> {
+    pub fn of_kind(&self, kind: &str) -> impl Iterator<Item = (&Name, &Process)> + use<'_> {
         self.kinds.get(kind).into_iter().flatten()
     }
 
-    pub(super) fn names_after(&self, after: &str) -> impl Iterator<Item = &str> + use<'_> {
+    pub fn names_after(&self, after: &str) -> impl Iterator<Item = &str> + use<'_> {
         self.kinds.range::<str, _>((Bound::Excluded(after), Bound::Unbounded)).map(|it| &**it.0)
     }
 

@@ -1,10 +1,10 @@
 //! The limits and pauses that are in force for a lane: its own, the advisory ones and the defaults.
 
-use super::{kind_paused_until, rate::Rate};
+use super::{pauses::kind_paused_until, rate::Rate};
 use crate::{
     coordinator::{
         rules::context::Context,
-        store::{Bucket, Lane, Limits, Route, Trial},
+        store::{Lane, Limits, Route, Trial},
     },
     protocol::{Time, Token},
 };
@@ -75,7 +75,7 @@ impl Policy {
     }
 
     /// Its rate, as it applies to a job of this cost.
-    pub(super) fn rate(&self, cost: Option<f64>) -> Option<Rate> {
+    pub fn rate(&self, cost: Option<f64>) -> Option<Rate> {
         let (cost, burst) = (cost.unwrap_or(1.0), self.limits.burst.unwrap_or(1.0));
         // A learned rate counts starts, whatever they cost, and allows no burst.
         match (self.limits.rate, self.learned_rate) {
@@ -96,22 +96,9 @@ fn open_trial(trial: Trial) -> Option<Token> {
 fn resolve(own: Option<&Lane>, every: Option<&Lane>) -> Limits {
     let advisory = own.and_then(|own| own.advisory).unwrap_or_default();
     let [own, every] = [own, every].map(|row| row.map(|row| row.limits).unwrap_or_default());
-    Limits {
-        rate: own.rate.or(advisory.rate.into_iter().chain(every.rate).reduce(f64::min)),
-        concurrency: (own.concurrency).or(advisory
-            .concurrency
-            .into_iter()
-            .chain(every.concurrency)
-            .min()),
-        weight: own.weight.or(every.weight),
-        burst: own.burst.or(every.burst),
-        ordered: own.ordered.or(every.ordered),
-        budget: own.budget.or(every.budget),
-        budget_for: own.budget_for.or(every.budget_for),
-    }
-}
-
-/// Of a lane's publishes or starts. One that a clock far ahead has filled would stop the lane.
-pub(super) fn bucket(cx: &Context, lane: &str, of: fn(&Lane) -> Option<Bucket>) -> Option<Bucket> {
-    cx.store.lanes.get(lane).and_then(of).filter(|bucket| !cx.is_from_wrong_clock(bucket.at))
+    own.or(Limits {
+        rate: advisory.rate.into_iter().chain(every.rate).reduce(f64::min),
+        concurrency: advisory.concurrency.into_iter().chain(every.concurrency).min(),
+        ..every
+    })
 }

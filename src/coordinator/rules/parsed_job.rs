@@ -12,7 +12,7 @@ use crate::{
 const ADDED_FIELDS: [&str; 4] = ["ticket", "previous", "previous_dropped", "flow"];
 const ADDED_BYTES: usize = limits::RESULT_BYTES + 4_096;
 
-pub(super) struct Given {
+pub(super) struct ParsedJob {
     pub text: Json,
     pub job: Job,
     pub key: Key,
@@ -21,20 +21,20 @@ pub(super) struct Given {
     queue: OnceCell<Name>,
 }
 
-impl Given {
-    pub fn parse(text: Json) -> Result<Given, Refusal> {
-        Job::parse(&text).map(|job| Given::new(text, job))
+impl ParsedJob {
+    pub fn parse(text: Json) -> Result<ParsedJob, Refusal> {
+        Job::parse(&text).map(|job| ParsedJob::new(text, job))
     }
 
     /// A job from a row, which was checked on its way in.
-    pub fn stored(text: Json) -> Given {
+    pub fn stored(text: Json) -> ParsedJob {
         let job = parse_stored(&text);
-        Given::new(text, job)
+        ParsedJob::new(text, job)
     }
 
-    fn new(text: Json, job: Job) -> Given {
+    fn new(text: Json, job: Job) -> ParsedJob {
         let (key, lane) = job.locate_url(&job.url);
-        Given { text, job, key, lane: lane.unwrap_or_default(), queue: OnceCell::new() }
+        ParsedJob { text, job, key, lane: lane.unwrap_or_default(), queue: OnceCell::new() }
     }
 
     /// Checks a job that may be kept. One that `was_delivered` may have grown on its way out.
@@ -68,14 +68,14 @@ impl Given {
     }
 
     /// For a consumer that retries by itself: only what a run has a use for, and no queue.
-    pub fn not_kept(&self) -> Result<Given, Refusal> {
+    pub fn for_consumer_retries(&self) -> Result<ParsedJob, Refusal> {
         if self.job.ticket.is_some() {
             return Err(Refusal::bad(
                 "a job with a ticket is the coordinator's to publish again; leave out `keep: false`",
             ));
         }
         let job = Job { queue: None, payload: None, raw: None, ..self.job.clone() };
-        Ok(Given::new(Json::of(&job), job))
+        Ok(ParsedJob::new(Json::of(&job), job))
     }
 
     /// Whether the coordinator knows where to publish a job that a consumer has sent.

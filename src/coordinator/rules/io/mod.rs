@@ -1,11 +1,13 @@
 //! What goes into the rules, and what comes out.
 
-use super::{
-    gates::{GateEffect, GateInput},
-    standbys::Peer,
-};
+mod gates;
+mod peer;
+
+pub(crate) use gates::{Forwarded, GateEffect, GateInput, Observation, Offer};
+pub(crate) use peer::Peer;
+
 use crate::{
-    coordinator::store::{Change, Changes, Name},
+    coordinator::store::{Asker, Change, Changes, Name},
     protocol::{Answer, Event, Json, Key, Notice, Token},
 };
 
@@ -33,7 +35,7 @@ pub(crate) enum Input<'a> {
     /// Answers an [`Inquiry::Binding`]. `None` means that the broker could not say.
     Bound { caller: Name, queue: Name, is_bound: Option<bool> },
     /// The broker has returned an answer with these runs, so the caller never got them.
-    Returned { caller: Name, queue: Name, runs: Vec<(Key, Token)> },
+    Returned { asker: Asker, queue: Name, runs: Vec<(Key, Token)> },
     /// The next messages of a queue that is being read back, since [`ReadBack::Start`].
     Read { queue: Name, consumer: u64, messages: Vec<QueuedMessage> },
     /// From the connections of the gate of this name.

@@ -9,20 +9,20 @@ use crate::{
 };
 
 /// Until a consumer is seen, and whenever there is none.
-pub(super) const IDLE_WINDOW: u64 = 64;
+pub(crate) const IDLE_WINDOW: u64 = 64;
 const MIN_WINDOW: u64 = 4;
 const MAX_WINDOW: u64 = 50_000;
 /// How often it may shrink, and how far back it looks for what consumers take.
-pub(super) const PERIOD: Span = Span::seconds(1);
+pub(crate) const PERIOD: Span = Span::seconds(1);
 /// This much of the consumers' time is left standing in the queue.
 const RESERVE: Span = Span(50);
 /// How long after a measure the next is due: when the queue ran dry, or moved, or stands still.
-pub(super) const SOON: Span = Span(15);
+pub(crate) const SOON: Span = Span(15);
 const MOVING: Span = Span(100);
 const STALLED: Span = Span(250);
 const UNCONSUMED: Span = Span::seconds(1);
 
-pub(super) struct Window {
+pub(crate) struct Window {
     size: u64,
     /// A lane has had to wait for room since the last measure.
     was_full: bool,

@@ -4,7 +4,7 @@
 //! grows quickly until the next throttle. From there on it is cut sharply at each throttle, and
 //! raised gently by each success.
 
-use super::{Scheduler, policy::Policy};
+use super::{Limiter, policy::Policy};
 use crate::{
     coordinator::{
         rules::context::Context,
@@ -47,12 +47,7 @@ impl Learned {
     }
 }
 
-impl Scheduler {
-    /// How long a throttle pauses for, after `earlier` others in a row.
-    pub fn throttle_pause(cx: &Context, asked: Option<Span>, earlier: u32) -> Span {
-        asked.unwrap_or(FIRST_PAUSE.doubled(earlier, MAX_PAUSE)).min(cx.settings.max_pause)
-    }
-
+impl Limiter {
     /// The run with this token was throttled. Returns when the lane reopens by itself.
     pub fn on_throttled(
         &mut self,
@@ -76,12 +71,12 @@ impl Scheduler {
             throttling.trial = Trial { since: cx.next_token(), pauses: pauses.saturating_add(1) };
         }
         let earlier = throttling.trial.pauses.saturating_sub(1);
-        let until = cx.now + Scheduler::throttle_pause(cx, asked, earlier);
+        let until = cx.now + throttle_pause(cx, asked, earlier);
         let end = self.extend_pause(cx, lane, until, "throttled");
         let end = end.filter(|end| *end != Time::NEVER).unwrap_or(until).max(until);
         remember(&mut throttling, end);
         self.change_lane(cx, lane, |row| row.throttling = Some(throttling));
-        self.wake_lane(cx, lane);
+        self.changed.push(lane.clone());
         end
     }
 
@@ -105,8 +100,13 @@ impl Scheduler {
         let trial = Trial { pauses: 0, ..trial };
         let throttling = learned.map(|_| Box::new(Throttling { trial, learned, forget_at }));
         self.change_lane(cx, lane, |row| row.throttling = throttling);
-        self.wake_lane(cx, lane);
+        self.changed.push(lane.clone());
     }
+}
+
+/// How long a throttle pauses for, after `earlier` others in a row.
+pub(crate) fn throttle_pause(cx: &Context, asked: Option<Span>, earlier: u32) -> Span {
+    asked.unwrap_or(FIRST_PAUSE.doubled(earlier, MAX_PAUSE)).min(cx.settings.max_pause)
 }
 
 /// Notes whether a start came as soon as the lane's rate allowed.

@@ -5,7 +5,6 @@ use std::{
     ops::Bound,
 };
 
-use super::kind_of_job;
 use crate::{
     coordinator::{
         rules::context::Context,
@@ -33,7 +32,7 @@ pub(crate) struct Activity {
     pub waits: Histogram,
     pub runs: Histogram,
     /// Its last job was not for a work queue.
-    pub(super) has_own_queue: bool,
+    pub has_own_queue: bool,
     /// The totals as they were at some recent times, oldest first.
     snapshots: VecDeque<(Time, Outcomes<u64>)>,
 }
@@ -65,11 +64,11 @@ impl Activities {
         }
     }
 
-    pub(super) fn of(&self, kind: &str) -> Option<&Activity> {
+    pub fn of(&self, kind: &str) -> Option<&Activity> {
         self.kinds.get(kind)
     }
 
-    pub(super) fn names_after(&self, after: &str) -> impl Iterator<Item = &str> + use<'_> {
+    pub fn names_after(&self, after: &str) -> impl Iterator<Item = &str> + use<'_> {
         self.kinds.range::<str, _>((Bound::Excluded(after), Bound::Unbounded)).map(|it| &**it.0)
     }
 
@@ -102,7 +101,7 @@ impl Activities {
 
     fn of_job(&mut self, cx: &Context, job: &KeptJob) -> Option<&mut Activity> {
         let namespace = &cx.settings.namespace;
-        let activity = self.of_kind(&kind_of_job(namespace, job), cx.now)?;
+        let activity = self.of_kind(&job.kind(namespace), cx.now)?;
         activity.has_own_queue = namespace.worker_of(&job.route.queue).is_none();
         Some(activity)
     }
@@ -128,7 +127,7 @@ impl Activities {
 
 impl Activity {
     /// Per second, over the last minute or since this leader took over.
-    pub(super) fn rates(&self, cx: &Context) -> Outcomes<f64> {
+    pub(in crate::coordinator::rules) fn rates(&self, cx: &Context) -> Outcomes<f64> {
         let recent = self.snapshots.iter().find(|(at, _)| cx.now - *at < RATES_OVER);
         let earlier = recent.map_or(self.totals, |(_, totals)| *totals);
         let seconds = (cx.now - cx.term.since).clamp(SNAPSHOT_EVERY, RATES_OVER).0 as f64 / 1e3;

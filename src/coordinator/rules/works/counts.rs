@@ -1,11 +1,10 @@
 //! How many jobs of each kind wait, run or are dead. Nothing but changes of rows goes in.
 
-use std::{collections::BTreeMap, ops::Bound};
+use std::{borrow::Cow, collections::BTreeMap, ops::Bound};
 
-use super::kind_of;
 use crate::{
     coordinator::store::{Stage, Work},
-    protocol::{Namespace, Time},
+    protocol::{Label, Namespace, Time},
 };
 
 const AGE_STEPS: usize = 1_024;
@@ -19,7 +18,7 @@ pub(crate) struct KindCounts {
 }
 
 #[derive(Default)]
-pub(super) struct Counts {
+pub(crate) struct Counts {
     /// For a turn, for a lane or in a queue.
     pub waiting: u64,
     /// For a delay or a backoff to end.
@@ -56,11 +55,11 @@ impl KindCounts {
         old.inspect(|old| self.count(old, -1));
     }
 
-    pub(super) fn of(&self, kind: &str) -> &Counts {
+    pub fn of(&self, kind: &str) -> &Counts {
         self.kinds.get(kind).unwrap_or(&NO_JOBS)
     }
 
-    pub(super) fn names_after(&self, after: &str) -> impl Iterator<Item = &str> + use<'_> {
+    pub fn names_after(&self, after: &str) -> impl Iterator<Item = &str> + use<'_> {
         self.kinds.range::<str, _>((Bound::Excluded(after), Bound::Unbounded)).map(|it| &**it.0)
     }
 
@@ -135,6 +134,15 @@ impl Ages {
                 *self.steps.entry(step / 2).or_default() += count;
             }
         }
+    }
+}
+
+/// `None` where only the key is kept, unless that is in a work queue.
+fn kind_of<'a>(namespace: &Namespace, work: &'a Work) -> Option<Cow<'a, str>> {
+    match &work.stage {
+        Stage::InQueueOnly(queue) => namespace.worker_of(queue).map(Cow::from),
+        Stage::Dead(dead) => Some(Label::of(&dead.job).worker),
+        _ => work.job().map(|job| job.kind(namespace)),
     }
 }
 

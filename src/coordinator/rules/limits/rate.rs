@@ -15,7 +15,7 @@ const MAX_PUBLISH_MARGIN_MILLIS: f64 = 1_000.0;
 
 /// A lane's rate, for one job.
 #[derive(Clone, Copy)]
-pub(super) struct Rate {
+pub(crate) struct Rate {
     /// How long the bucket takes to lose one unit.
     unit_millis: f64,
     cost: f64,
