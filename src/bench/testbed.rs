@@ -54,7 +54,12 @@ impl Testbed {
             fairness,
             ..Settings::default()
         };
-        let config = Config { broker: broker.clone(), settings, journal_bytes: None };
+        let config = Config {
+            broker: broker.clone(),
+            settings,
+            journal_bytes: None,
+            tail_seconds: coordinator::Retention::TAIL_SECONDS,
+        };
         let (health, mut latest) = watch::channel(Health::default());
         // On a thread of its own, as it is in a process of its own.
         let (runtime, stop) = (tokio::runtime::Handle::current(), self.stop.clone());

@@ -258,6 +258,12 @@ impl Node {
         tear.apply(&self.data_folder().join("stream"), &self.home.path.join("synced"))
     }
 
+    /// Kills the node, and does what `warrener repair` advises for a stream that does not start.
+    pub fn remove_torn_files(&self) -> Result<()> {
+        self.kill();
+        tear::remove_torn_files(&self.data_folder().join("stream"))
+    }
+
     /// Runs `rabbitmqctl`, and returns its output.
     pub fn ctl(&self, arguments: &[&str]) -> Result<String> {
         let ports = Port::reserve()?;

@@ -42,6 +42,17 @@ impl Tear {
     }
 }
 
+/// Removes each stream's oldest empty file, and all files from its number on.
+pub(super) fn remove_torn_files(streams: &Path) -> Result<()> {
+    for stream in entries(streams)?.iter().filter(|it| it.is_dir()) {
+        let files = entries(stream)?;
+        let empty = files.iter().find(|file| fs::metadata(file).is_ok_and(|it| it.len() == 0));
+        let is_torn = |file: &&PathBuf| empty.is_some_and(|it| file.file_stem() >= it.file_stem());
+        files.iter().filter(is_torn).try_for_each(fs::remove_file)?;
+    }
+    Ok(())
+}
+
 /// In order of name, which for segments is that of age.
 fn entries(folder: &Path) -> io::Result<Vec<PathBuf>> {
     let paths = fs::read_dir(folder)?.map(|entry| Ok(entry?.path()));

@@ -23,6 +23,7 @@ from .stage import Stage
 # A node that is frozen or cut off is given up in seconds, and not in a minute.
 _CONFIG = "cluster_partition_handling = pause_minority\nnet_ticktime = 8"
 _SHOWN_VIOLATIONS = 20
+_NODES_WITH_A_SPARE = 3
 # The nodes can take a minute to boot, and the next cut must still find jobs on offer.
 _SECONDS_PER_CUT = 150
 
@@ -62,11 +63,18 @@ def _options() -> argparse.Namespace:
         metavar="N",
     )
     parser.add_argument(
+        "--lose-node",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="late in the run, one of three or more nodes dies for good",
+    )
+    parser.add_argument(
         "--plant", action="store_true", help="leave the lanes without their limits, which must fail"
     )
     parser.add_argument("--keep", action="store_true", help="keep logs and record after a pass too")
     options = parser.parse_args()
     vars(options).setdefault("power_cuts", options.seconds // _SECONDS_PER_CUT)
+    options.lose_node &= options.nodes >= _NODES_WITH_A_SPARE
     options.binary = shutil.which(os.environ.get("WARRENER_BIN", "warrener"))
     if not options.binary:
         parser.error("WARRENER_BIN names no program; unset it, and one is built")
@@ -104,6 +112,7 @@ def main() -> int:
             {"accepted": len(answered.accepted), "finished": len(answered.finished)}
             for answered in record.before_cuts
         ],
+        "repairs": stage.repairs,
         "runs": Counter(sorted(visit.worker or "unknown" for visit in record.visits)),
         "repeats": sum(checker.repeats().values()),
         "gate": {"confirmed": len(record.gate_confirmed), "passed": len(record.gate_passed)},

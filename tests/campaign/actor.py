@@ -64,6 +64,9 @@ class Actor:
         had_connection = b"connecting again" in log or b"reconnecting" in log
         return b"cannot reach RabbitMQ" in log and not had_connection
 
+    def asks_for_repair(self) -> bool:
+        return self.has_ended() and "`warrener repair`" in self.log.read_text().splitlines()[-1]
+
     def is_leading(self) -> bool:
         log = self.log.read_text()
         return self.process is not None and log.rfind("leading") > log.rfind("standing by")

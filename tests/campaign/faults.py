@@ -2,16 +2,19 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import random
 import signal
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
+import aiormq
+
 from . import network
-from .actor import Actor
-from .rabbit import Node
+from .actor import NAMESPACE, Actor
+from .rabbit import Node, restart
 from .record import Answered, Fault
 from .witness import Witness
 
@@ -44,6 +47,9 @@ _REJOIN_SECONDS = 45
 _CONNECT_SECONDS = 3
 # They take turns, since a coordinator that lives through a cut knows more than the stream does.
 _POWER_CUTS = ("power cut of nodes and coordinators", "power cut of nodes")
+# A cut leaves a hole between two segments, or the newest with no index, or only a shorter stream.
+_TEARS = ("hole", "newest_index", "")
+_LOSS = "lose node"
 # How much of its streams a node loses, at least.
 _UNSYNCED_SECONDS = (4, 8)
 
@@ -55,6 +61,7 @@ class Blow:
     seconds: float
     pick: float
     """From 0 to 1: which of the possible targets."""
+    tear: str = ""
 
 
 def schedule(seed: int, count: int, seconds: float) -> list[Blow]:
@@ -84,16 +91,25 @@ def power_cuts(seed: int, count: int, seconds: float) -> list[Blow]:
             after=seconds * (number + dice.uniform(0.1, 0.3)) / count,
             seconds=dice.uniform(*_UNSYNCED_SECONDS),
             pick=0,
+            tear=_TEARS[(number + seed - 1) % len(_TEARS)],
         )
         for number in range(count)
     ]
+
+
+def node_loss(cuts: list[Blow], seconds: float) -> Blow:
+    """It comes late, since afterwards the cluster has no node to spare."""
+    return Blow(
+        _LOSS, after=max([0.8 * seconds, *(cut.after + 1 for cut in cuts)]), seconds=0, pick=0
+    )
 
 
 class Saboteur:
     def __init__(self, actors: dict[str, list[Actor]], nodes: list[Node]) -> None:
         self.faults: list[Fault] = []
         self.mishaps: list[str] = []
-        self._actors, self._nodes = actors, nodes
+        self._actors, self._nodes = actors, list(nodes)
+        self._has_lost_a_node = False
         self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def strike(self, blow: Blow) -> None:
@@ -102,6 +118,8 @@ class Saboteur:
         if role == "node":
             # One node at a time, so that the others keep a majority and go on.
             async with self._turns["nodes"]:
+                if self._has_lost_a_node:
+                    blow, action = dataclasses.replace(blow, kind="alarm node"), "alarm"
                 await self._hit_node(blow, action, self._nodes[int(blow.pick * len(self._nodes))])
             return
         actors = self._actors[role]
@@ -119,7 +137,9 @@ class Saboteur:
             victims = (actor.name,) if role == "worker" else ()
             self._note(blow, actor.name, began, victims, stalls=role == "coordinator")
 
-    async def cut_power(self, blow: Blow, witness: Witness) -> Answered:
+    async def cut_power(
+        self, blow: Blow, witness: Witness, recover: Callable[[], Awaitable[None]]
+    ) -> Answered:
         """Of all nodes at once. Their streams lose all that the witness sees answered."""
         await asyncio.sleep(blow.after)
         async with self._turns["nodes"], contextlib.AsyncExitStack() as turns:
@@ -138,12 +158,41 @@ class Saboteur:
                 node.kill()
             for actor in running:
                 actor.kill()
-            await asyncio.to_thread(_restart, self._nodes, Node.cut_power)
+            await asyncio.to_thread(
+                restart,
+                self._nodes,
+                lambda node: node.tear_streams(blow.tear) if blow.tear else node.cut_power(),
+            )
             for actor in running:
                 actor.start()
+            if blow.tear:
+                await recover()
             victims = tuple(worker.name for worker in self._actors["worker"])
-            self._note(blow, "all nodes", began, victims, stalls=True)
+            self._note(blow, f"all nodes {blow.tear}".strip(), began, victims, stalls=True)
         return answered
+
+    async def lose_node(self, blow: Blow) -> None:
+        """For good, while the tail is read through it. Then a new coordinator has to read that."""
+        await asyncio.sleep(blow.after)
+        async with self._turns["nodes"], contextlib.AsyncExitStack() as turns:
+            coordinators = self._actors["coordinator"]
+            for actor in coordinators:
+                await turns.enter_async_context(self._turns[actor.name])
+            began, node = time.monotonic(), self._nodes.pop(1)
+            reader = await aiormq.connect(node.url)
+            channel = await reader.channel()
+            await channel.basic_qos(prefetch_count=512)
+            for queue in "ab":
+                await channel.basic_consume(f"{NAMESPACE}.tail.{queue}", lambda _: asyncio.sleep(0))
+            node.kill()
+            self._has_lost_a_node = True
+            await reader.close(timeout=1)
+            running = [actor for actor in coordinators if not actor.has_ended()]
+            for step in (Actor.kill, Actor.start):
+                for actor in running:
+                    step(actor)
+            victims = tuple(worker.name for worker in self._actors["worker"])
+            self._note(blow, node.name, began, victims, stalls=True)
 
     async def _lead_by_a_wrong_clock(self, blow: Blow, coordinators: list[Actor]) -> None:
         """One starts again with a wrong clock, and the other starts again so that it leads."""
@@ -207,7 +256,7 @@ def _await_whole_cluster(nodes: list[Node]) -> None:
         if time.monotonic() > deadline:
             kept = seen.index(max(seen))
             apart = [node for at, node in enumerate(nodes) if at != kept and seen[at] == min(seen)]
-            _restart(apart, Node.kill)
+            restart(apart, Node.kill)
             return
         time.sleep(1)
 
@@ -218,12 +267,6 @@ def _nodes_seen_by(node: Node) -> int:
         return int(node.control("eval", check))
     except RuntimeError:
         return 0
-
-
-def _restart(nodes: list[Node], stop: Callable[[Node], object]) -> None:
-    for step in (stop, Node.start, Node.await_start):
-        for node in nodes:
-            step(node)
 
 
 async def _hit_actor(actor: Actor, action: str, seconds: float) -> None:

@@ -22,6 +22,7 @@ class GateTraffic:
         self.confirmed: list[float] = []
         """When each message was confirmed, by its number."""
         self._urls = itertools.cycle(node.url for node in nodes)
+        self._lasting_url = nodes[0].url
 
     async def declare(self) -> None:
         async with self._channel() as channel:
@@ -46,7 +47,7 @@ class GateTraffic:
         async def note(message: aiormq.abc.DeliveredMessage) -> None:
             passed.append(int(message.body))
 
-        async with self._channel() as channel:
+        async with self._channel(self._lasting_url) as channel:
             await channel.basic_consume(QUEUE, note, no_ack=True)
             seen, since = 0, time.monotonic()
             while time.monotonic() - since < (1 if self._has_all(passed) else _QUIET_SECONDS):
@@ -76,9 +77,9 @@ class GateTraffic:
                 await asyncio.sleep(1 / _PER_SECOND)
 
     @contextlib.asynccontextmanager
-    async def _channel(self) -> AsyncIterator[aiormq.abc.AbstractChannel]:
+    async def _channel(self, url: str = "") -> AsyncIterator[aiormq.abc.AbstractChannel]:
         async with asyncio.timeout(_ANSWER_SECONDS):
-            connection = await aiormq.connect(next(self._urls))
+            connection = await aiormq.connect(url or next(self._urls))
             channel = await connection.channel()
         try:
             yield channel

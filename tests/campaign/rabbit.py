@@ -109,6 +109,20 @@ class Node:
         """Kills the node, and takes its streams back to the last `mark_streams_synced`."""
         self._ask("cut_power", self.number)
 
+    def tear_streams(self, tear: str) -> None:
+        """As `cut_power`, but only some files lose what is newer than that."""
+        self._ask("tear_streams", [self.number, tear])
+
+    def remove_torn_files(self) -> None:
+        """Kills the node, and does what `warrener repair` advises if a stream does not start."""
+        self._ask("remove_torn_files", self.number)
+
     def control(self, *arguments: str) -> str:
         """Runs rabbitmqctl, and returns its output."""
         return str(self._ask("ctl", [self.number, arguments]))
+
+
+def restart(nodes: list[Node], stop: Callable[[Node], object]) -> None:
+    for step in (stop, Node.start, Node.await_start):
+        for node in nodes:
+            step(node)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import subprocess
 import sys
 import time
@@ -11,7 +12,7 @@ from pathlib import Path
 
 import warrener
 
-from . import faults, gate, plan, producer
+from . import faults, gate, journal, plan, producer
 from .actor import NAMESPACE, Actor
 from .checker import Limits
 from .rabbit import Node
@@ -26,6 +27,7 @@ class Stage:
     def __init__(self, options: Namespace, limits: Limits, nodes: list[Node], home: Path) -> None:
         self._options, self._limits, self._nodes, self._home = options, limits, nodes, home
         self.steps = plan.steps(options.seed, options.jobs)
+        self.repairs = 0
         self._flows = [step for step in self.steps if step.flow]
         self._names = [*plan.pages(self.steps), *(step.callback for step in self._flows)]
         self._actors: dict[str, list[Actor]] = {"coordinator": [], "worker": [], "producer": []}
@@ -36,6 +38,7 @@ class Stage:
     async def run(self) -> Record:
         async with contextlib.AsyncExitStack() as self._stack:
             site = await self._site.open()
+            await journal.declare(self._nodes[0])
             for number in range(2):
                 serve = self._options.binary, "serve", "--allow-queue", gate.QUEUE
                 await self._add("coordinator", f"coordinator{number}", *serve)
@@ -58,10 +61,13 @@ class Stage:
             blows = faults.schedule(options.seed, options.faults, options.seconds)
             cuts = faults.power_cuts(options.seed, options.power_cuts, options.seconds)
             witness = Witness(client, site, self._site.visits, self._accepted)
-            _, _, self._record.before_cuts = await asyncio.gather(
+            losses = [faults.node_loss(cuts, options.seconds)] if options.lose_node else []
+            recover = functools.partial(self._recover, client)
+            _, _, _, self._record.before_cuts = await asyncio.gather(
                 traffic.send(options.seconds),
                 asyncio.gather(*map(self._saboteur.strike, blows)),
-                asyncio.gather(*(self._saboteur.cut_power(cut, witness) for cut in cuts)),
+                asyncio.gather(*map(self._saboteur.lose_node, losses)),
+                asyncio.gather(*(self._saboteur.cut_power(cut, witness, recover) for cut in cuts)),
             )
             try:
                 async with asyncio.timeout(options.patience):
@@ -107,6 +113,28 @@ class Stage:
             ledger.touch()
             command = sys.executable, "-m", "campaign.producer", site, ledger, *pace
             await self._add("producer", name, *command)
+
+    async def _recover(self, client: warrener.Client) -> None:
+        """Waits for a leader. If a coordinator stops and asks for a repair, does as it says."""
+        coordinators = self._actors["coordinator"]
+
+        async def has_leader_or_asks() -> bool:
+            if any(actor.asks_for_repair() for actor in coordinators):
+                return True
+            with contextlib.suppress(warrener.Error, TimeoutError):
+                return await asyncio.wait_for(client.stats(), 3) is not None
+            return False
+
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(_until(has_leader_or_asks), self._options.patience)
+        if any(actor.asks_for_repair() for actor in coordinators):
+            for actor in coordinators:
+                actor.kill()
+            repair = self._options.binary, self._nodes, self._home / "repair.log"
+            self._record.mishaps += await asyncio.to_thread(journal.repair, *repair)
+            self.repairs += 1
+            for actor in coordinators:
+                actor.start()
 
     async def _restart_the_unconnected(self) -> None:
         """As a supervisor would. On RabbitMQ 3, all nodes stop while none has a majority."""

@@ -15,7 +15,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     LONG_CLAIMS, batch, column,
-    support::{Caller, Node, Warren, eventually, eventually_some, job},
+    support::{Caller, Node, Process, Warren, eventually, eventually_some, job},
     token,
 };
 
@@ -111,9 +111,12 @@ fn losing_the_inboxs_node_and_then_the_journals_loses_no_answer_and_grants_no_ke
     let nodes = [first, second, third];
     a_node_without_the_journal_is_passed_over(&nodes[0], &nodes[2]);
     let warren = Warren::at(&nodes.each_ref().map(Node::url).join(","), "warrener");
-    for role in ["leading", "standing by"] {
-        warren.spawn(&[&["serve"], LONG_CLAIMS].concat()).await_log(role);
-    }
+    let serve = |role| {
+        let coordinator = warren.spawn(&[&["serve"], LONG_CLAIMS].concat());
+        coordinator.await_log(role);
+        coordinator
+    };
+    let coordinators = ["leading", "standing by"].map(serve);
     let leader_of = |queue: &str| {
         let replicated = || replicas(&nodes[0], queue).filter(|(_, online)| *online == nodes.len());
         let (leader, _) = eventually_some(&format!("{queue} has three replicas"), replicated);
@@ -135,11 +138,19 @@ fn losing_the_inboxs_node_and_then_the_journals_loses_no_answer_and_grants_no_ke
 
         leader_of("warrener.rpc");
         let victim = leader_of("warrener.journal");
+        // As a coordinator that starts does. The broker counts these until that node returns.
+        let reader = Caller::connect(&victim.url(), "warrener");
+        for queue in ["warrener.tail.a", "warrener.tail.b"] {
+            reader.consume(queue, 512, Default::default());
+        }
         load.outlast("the journal's node", victim);
         load.stop.cancel();
         (callers.map(|caller| caller.join().unwrap()), victim)
     });
 
+    // That node never returns, and a new coordinator has to read the tail.
+    coordinators.iter().for_each(Process::kill);
+    serve("leading");
     let node = nodes.iter().find(|node| node.name() != last_killed.name()).unwrap();
     let judge = Caller::connect(&node.url(), "warrener").work_as("crawler", 1);
     let done = load.done.into_inner().unwrap();

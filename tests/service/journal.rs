@@ -6,14 +6,14 @@ use serde_json::{Value, json};
 
 use crate::{
     frames::{Properties, Socket},
-    support::{Caller, Process, Warren, eventually, job, shared_node, with},
+    support::{Caller, Process, Warren, block_on, eventually, job, shared_node, with},
     table, text,
 };
 
-const MIB: u64 = 1 << 20;
-const SMALL: &[&str] = &["--max-stored", "1MiB"];
+pub const MIB: u64 = 1 << 20;
+pub const SMALL: &[&str] = &["--max-stored", "1MiB"];
 /// What a journal retains with [`SMALL`], and the segments by which it does.
-const RETAINED: u64 = 72 * MIB;
+pub const RETAINED: u64 = 72 * MIB;
 const SEGMENT: u64 = RETAINED / 32;
 
 /// Any bytes, framed as a record of that format.
@@ -63,7 +63,7 @@ fn repair(warren: &Warren, flags: &[&str]) -> Value {
 }
 
 /// Writes at least so much to the journal, and leaves no more stored than there was.
-fn churn(caller: &Caller, bytes: u64) {
+pub fn churn(caller: &Caller, bytes: u64) {
     let bulky = with(job("churn"), json!({"delay": "1h", "payload": "x".repeat(250_000)}));
     let submit = json!({"op": "submit", "job": bulky}).to_string();
     for _ in 0..bytes.div_ceil(250_000) {
@@ -79,6 +79,14 @@ fn disk_bytes(warren: &Warren) -> u64 {
         .filter(|stream| stream.file_name().to_string_lossy().contains(&warren.namespace));
     let files = ours.flat_map(|stream| entries(stream.path()));
     files.filter_map(|file| Some(file.metadata().ok()?.len())).sum()
+}
+
+/// As its trims do in time.
+pub fn empty_tail(warren: &Warren) {
+    let caller = warren.caller();
+    for queue in ["tail.a", "tail.b"].map(|it| warren.name(it)) {
+        block_on(caller.channel.queue_purge(queue.into(), Default::default())).unwrap();
+    }
 }
 
 fn retain_by_policy(warren: &Warren, bytes: u64) {
@@ -227,6 +235,7 @@ fn a_journal_that_is_trimmed_with_no_leader_stops_a_new_coordinator_and_repair_k
     let (leader, caller) = (warren.serve(SMALL), warren.caller());
     outgrow_a_policy(&caller);
     leader.kill();
+    empty_tail(&warren);
     retain_by_policy(&warren, MIB);
     eventually("the broker trims the journal", || disk_bytes(&warren) < 2 * SEGMENT + MIB);
     let serve = [&["serve"], SMALL].concat();

@@ -31,6 +31,7 @@ enum Request {
     MarkStreamsSynced(usize),
     CutPower(usize),
     TearStreams(usize, Tear),
+    RemoveTornFiles(usize),
     Log(usize),
     Ctl(usize, Vec<String>),
 }
@@ -70,6 +71,7 @@ fn serve(request: &str, nodes: &mut Vec<Node>) -> Result<Value> {
         Request::MarkStreamsSynced(number) => node(number)?.mark_streams_synced()?,
         Request::CutPower(number) => node(number)?.cut_power()?,
         Request::TearStreams(number, tear) => node(number)?.tear_streams(tear)?,
+        Request::RemoveTornFiles(number) => node(number)?.remove_torn_files()?,
         Request::Log(number) => return Ok(node(number)?.log().into()),
         Request::Ctl(number, arguments) => {
             let arguments: Vec<_> = arguments.iter().map(String::as_str).collect();

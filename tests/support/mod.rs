@@ -17,7 +17,7 @@ mod wait;
 mod warren;
 
 pub use caller::{Caller, Delivery, Run};
-pub use node::{Node, Options, Port, Scratch};
+pub use node::{Node, Options, Port, Scratch, Tear};
 pub use process::{Output, Process};
 pub use proxy::Proxy;
 pub use release::released_binary;

@@ -1,6 +1,6 @@
 //! `warrener serve`.
 
-use std::{future, net::SocketAddr, process::ExitCode};
+use std::{fs, future, net::SocketAddr, process::ExitCode};
 
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
@@ -16,6 +16,8 @@ use crate::{
     coordinator::{self, Config, Health, Retention, Settings},
     protocol::{Span, check_name},
 };
+
+const WRITEBACK: &str = "/proc/sys/vm/dirty_expire_centisecs";
 
 /// Run a coordinator. Any number may run: one leads, and the rest stand by
 ///
@@ -54,6 +56,12 @@ pub(crate) struct Args {
 
     #[command(flatten)]
     sizes: Sizes,
+
+    /// How long changes are kept in the synced tail, at least. To outlast a power cut, that must be
+    /// well over vm.dirty_expire_centisecs on the broker's hosts [default: this host's setting and
+    /// a minute, or 90s if that is more]
+    #[arg(long, env = "WARRENER_TAIL_FOR", value_name = "DURATION", value_parser = above_zero)]
+    tail_for: Option<Span>,
 
     #[command(flatten)]
     allowed: Allowed,
@@ -127,7 +135,7 @@ impl Sizes {
         );
         let (namespace, name) = (global.namespace.clone(), process_name());
         let settings = Settings { namespace, name, max_stored_bytes, ..Settings::default() };
-        Ok(Config { broker, settings, journal_bytes })
+        Ok(Config { broker, settings, journal_bytes, tail_seconds: Retention::TAIL_SECONDS })
     }
 }
 
@@ -175,8 +183,17 @@ impl Args {
             breaker: !self.no_breaker,
             ..config.settings
         };
-        Ok(Config { settings, ..config })
+        let tail_for =
+            self.tail_for.unwrap_or_else(|| tail_for(fs::read_to_string(WRITEBACK).ok()));
+        let tail_seconds = tail_for.0.div_ceil(1_000).try_into().unwrap_or(u32::MAX);
+        Ok(Config { settings, tail_seconds, ..config })
     }
+}
+
+/// AMQP does not show the broker's setting. This host's is the same under Compose and in most fleets.
+fn tail_for(writeback_centiseconds: Option<String>) -> Span {
+    let centiseconds = writeback_centiseconds.and_then(|text| text.trim().parse::<u32>().ok());
+    Span::seconds(Retention::TAIL_SECONDS.max(centiseconds.unwrap_or(0) / 100 + 60).into())
 }
 
 async fn listen(address: SocketAddr) -> Result<TcpListener> {
@@ -188,4 +205,11 @@ async fn listen(address: SocketAddr) -> Result<TcpListener> {
 
 fn above_zero(text: &str) -> Result<Span, String> {
     Some(text.parse()?).filter(|span| *span > Span::ZERO).ok_or("give a duration above 0".into())
+}
+
+#[test]
+fn the_tail_outlasts_this_hosts_writeback() {
+    let seconds =
+        [None, Some("3000\n"), Some("60000\n")].map(|it| tail_for(it.map(Into::into)).0 / 1_000);
+    assert_eq!(seconds, [90, 90, 660]);
 }

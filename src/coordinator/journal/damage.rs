@@ -8,9 +8,9 @@ pub(crate) enum Damage {
     )]
     Unreadable { offset: u64 },
     #[error(
-        "the journal's records before offset {first} were trimmed while they were still needed; \
-         remove any policy that sets max-age or max-length-bytes on it, then run `warrener \
-         repair`, which keeps all that is left"
+        "the journal's records before offset {first} were trimmed while they were still needed, or \
+         a power cut has taken those that replaced them; remove any policy that sets max-age or \
+         max-length-bytes on it, then run `warrener repair`, which keeps all that is left"
     )]
     Trimmed { first: u64 },
     #[error(

@@ -12,6 +12,8 @@ use super::{
 
 /// How far to look back when the last chunk holds nothing but marks.
 const LOOK_BACK: u64 = 200;
+/// How long to wait for the bookmark's record.
+const RESUME_SECONDS: u32 = 4;
 
 /// Where to subscribe.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,6 +44,9 @@ pub(crate) struct Position {
     bookmark: Option<Bookmark>,
     /// Its rows are from its own memory, and the stream lacks them.
     pub is_adopted: bool,
+    /// It has read on from a bookmark, and so has not seen that the broker can still read what came
+    /// before. A power cut can leave a hole there.
+    pub has_resumed: bool,
 }
 
 /// A record that counted. After a power cut, another may have its offset.
@@ -73,6 +78,7 @@ pub(crate) struct Follower<S> {
     /// Whether `replay` has all the state of some moment.
     is_whole: bool,
     is_adopted: bool,
+    has_resumed: bool,
     /// What it knew before this replay, until that has succeeded.
     memory: Option<Replay<S>>,
     /// Since the last record that counted: where offsets jumped, and a message that was no record.
@@ -91,7 +97,9 @@ enum Phase {
     Searching(Search),
     Replaying(Origin),
     /// Reading on from its bookmark, up to the end.
-    Resuming,
+    Resuming {
+        seconds: u32,
+    },
     Following,
 }
 
@@ -130,6 +138,7 @@ impl<S: State> Follower<S> {
             bookmark: None,
             is_whole: false,
             is_adopted: false,
+            has_resumed: false,
             memory: None,
             jump: None,
             foreign: None,
@@ -141,7 +150,7 @@ impl<S: State> Follower<S> {
 
     /// For a leader that has stepped down. `state` is as it was at that position.
     pub fn at(position: Position, state: S) -> Follower<S> {
-        let Position { ledger, unsynced, bookmark, is_adopted } = position;
+        let Position { ledger, unsynced, bookmark, is_adopted, .. } = position;
         let mut follower =
             Follower { bookmark, is_whole: true, is_adopted, ..Follower::new(state) };
         (follower.replay.ledger, follower.replay.unsynced) = (ledger, unsynced);
@@ -156,13 +165,24 @@ impl<S: State> Follower<S> {
             self.seek(Phase::searching(Start::Last), Start::Last);
             return Start::Last;
         };
-        (self.phase, self.offset, self.jump, self.foreign) = (Phase::Resuming, None, None, None);
+        (self.phase, self.offset, self.jump, self.foreign) =
+            (Phase::Resuming { seconds: 0 }, None, None, None);
         Start::At(offset)
     }
 
     /// While it waits for one. Appending it twice does no harm.
     pub fn mark(&self) -> Option<Vec<u8>> {
         self.end.is_none().then(|| Head::Mark { reader: self.mark }.encode())
+    }
+
+    /// A second has passed. If the stream now ends before the bookmark, the broker sends nothing until
+    /// it has grown that far again, so this gives the bookmark up.
+    pub fn tick(&mut self) -> Progress {
+        let (Phase::Resuming { seconds }, None) = (&mut self.phase, self.offset) else {
+            return Progress::Nothing;
+        };
+        *seconds += 1;
+        if *seconds > RESUME_SECONDS { self.search_from(Start::Last) } else { Progress::Nothing }
     }
 
     pub fn is_caught_up(&self) -> bool {
@@ -172,6 +192,18 @@ impl<S: State> Follower<S> {
     /// Whether it has rows that it could not get from the stream again.
     pub fn has_memory(&self) -> bool {
         self.memory.is_some()
+    }
+
+    /// The newest whole state that it knows, with the stamp of its last turn.
+    pub fn remembered(&self) -> Option<(Stamp, &S)> {
+        let replay = self.memory.as_ref().or(self.is_whole.then_some(&self.replay))?;
+        Some((replay.unsynced.last(), &replay.state))
+    }
+
+    /// The offset of the sweep that it is replaying from.
+    pub fn sweep_at(&self) -> Option<u64> {
+        let Phase::Replaying(Origin::Sweep(anchor)) = self.phase else { return None };
+        Some(anchor.offset)
     }
 
     pub fn ledger(&self) -> &Ledger {
@@ -199,9 +231,13 @@ impl<S: State> Follower<S> {
 
     pub fn into_state(self) -> (Position, S) {
         let Follower {
-            replay: Replay { ledger, state, unsynced, .. }, bookmark, is_adopted, ..
+            replay: Replay { ledger, state, unsynced, .. },
+            bookmark,
+            is_adopted,
+            has_resumed,
+            ..
         } = self;
-        (Position { ledger, unsynced, bookmark, is_adopted }, state)
+        (Position { ledger, unsynced, bookmark, is_adopted, has_resumed }, state)
     }
 
     pub fn read(&mut self, offset: u64, bytes: &[u8]) -> Result<Progress, Damage> {
@@ -220,14 +256,15 @@ impl<S: State> Follower<S> {
                 Ok(self.refute(origin))
             }
             Phase::Replaying(origin) if self.end == Some(offset) => self.arrive(origin),
-            Phase::Resuming if previous.is_none() => {
+            Phase::Resuming { .. } if previous.is_none() => {
                 let stamp = record.ok().flatten().and_then(|record| record.head.stamp());
                 let is_there =
                     stamp.is_some_and(|stamp| self.bookmark == Some(Bookmark { offset, stamp }));
                 Ok(if is_there { Progress::Nothing } else { self.search_from(Start::Last) })
             }
-            Phase::Resuming if matches!(&record, Ok(Some(it)) if self.is_own_mark(&it.head)) => {
-                self.end = Some(offset);
+            Phase::Resuming { .. } if matches!(&record, Ok(Some(it)) if self.is_own_mark(&it.head)) =>
+            {
+                (self.end, self.has_resumed) = (Some(offset), true);
                 Ok(self.catch_up())
             }
             _ => self.follow(offset, record?),
@@ -384,7 +421,8 @@ impl<S: State> Follower<S> {
         if std::mem::take(&mut self.is_whole) && old.unsynced.last() != Stamp::default() {
             self.memory = Some(old);
         }
-        (self.phase, self.bookmark, self.is_adopted) = (phase, None, false);
+        (self.phase, self.bookmark) = (phase, None);
+        (self.is_adopted, self.has_resumed) = (false, false);
         (self.offset, self.jump, self.foreign) = (None, None, None);
         Progress::Seek(start)
     }

@@ -2,7 +2,8 @@
 //!
 //! It is pure. A [`Writer`] turns changes into records, a [`Ledger`] says which records count, and
 //! a [`Follower`] finds its way into a stream and rebuilds the [`Store`](crate::coordinator::store::Store).
-//! The [`tail`] keeps the last few minutes on disk, which the stream alone does not.
+//! The [`tail`] keeps the last few minutes on disk, which the stream alone does not, and [`Trims`]
+//! says when it may forget them.
 
 mod damage;
 #[cfg(test)]
@@ -15,6 +16,7 @@ mod salvage;
 mod tail;
 #[cfg(test)]
 mod tests;
+mod trims;
 mod writer;
 
 pub(crate) use damage::Damage;
@@ -24,4 +26,5 @@ pub(crate) use record::{Follows, Head, Record, Stamp, TurnStart, VERSION};
 pub(crate) use replay::State;
 pub(crate) use salvage::{Losses, Salvage};
 pub(crate) use tail::{FirstTurn, TURNS_IN_FLIGHT, Tail, Unsynced};
+pub(crate) use trims::Trims;
 pub(crate) use writer::{Retention, Writer};

@@ -91,6 +91,8 @@ pub(crate) enum Follows {
     Turn(Stamp),
     /// For a leader's first turn: whichever was the last up to this stamp. It repeats all later ones.
     LastUpTo(Stamp),
+    /// This is a snapshot: every row, as it was after the turn with that stamp.
+    Nothing,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,6 +1,6 @@
 //! From the records that count to the rows that they hold.
 
-use super::{Damage, Head, Ledger, Record, Stamp, Unsynced, record::decode_rows};
+use super::{Damage, Head, Ledger, Record, Stamp, TurnStart, Unsynced, record::decode_rows};
 use crate::{
     coordinator::store::{Change, Changes, Store},
     protocol::Token,
@@ -45,13 +45,16 @@ impl<S: State> Replay<S> {
 
     /// Returns whether the record counts.
     pub fn read(&mut self, offset: u64, record: &Record<'_>) -> Result<bool, Damage> {
-        let has_read_a_sweep = self.ledger.anchor.is_some();
+        let (has_read_a_sweep, before) = (self.ledger.anchor.is_some(), self.ledger.last);
         if !self.ledger.count(offset, &record.head) {
             return Ok(false);
         }
         let Head::Part(part) = &record.head else {
             return Ok(true);
         };
+        if part.begins == Some(TurnStart::Rewrite) {
+            self.unsynced.note_outside_tail(before);
+        }
         if part.begins.is_some() {
             self.open_turn = (part.stamp, Vec::new());
         }
@@ -74,6 +77,10 @@ impl<S: State> Replay<S> {
                     changes.push(&change);
                 }
             }
+        }
+        // Format 1 had no tail.
+        if record.version == 1 {
+            self.unsynced.note_outside_tail(part.stamp);
         }
         self.unsynced.push(first, &self.ledger, changes);
         Ok(true)

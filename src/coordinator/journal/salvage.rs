@@ -13,9 +13,11 @@ const LISTED_OFFSETS: usize = 100;
 pub(crate) struct Salvage {
     replay: Replay,
     losses: Losses,
-    has_begun: bool,
+    offset: Option<u64>,
     /// Something was lost since the last record that counted.
     is_past_a_gap: bool,
+    /// The broker could not read the stream to its end.
+    pub is_cut_short: bool,
 }
 
 /// What a repair drops.
@@ -27,12 +29,24 @@ pub(crate) struct Losses {
     pub offsets: Vec<u64>,
     /// Rows that were last written before this offset are gone.
     pub trimmed_before: Option<u64>,
+    /// The last changes may be gone: the tail does not go on from what the stream has.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub latest_changes: bool,
+}
+
+impl Losses {
+    /// Whether nothing is lost but single records.
+    pub fn is_whole(&self) -> bool {
+        self.trimmed_before.is_none() && !self.latest_changes
+    }
 }
 
 impl Salvage {
     /// Only a newer format is an error: it is not damage, and a repair would destroy it.
     pub fn read(&mut self, offset: u64, bytes: &[u8]) -> Result<(), Damage> {
-        if !std::mem::replace(&mut self.has_begun, true) && offset > 0 {
+        if self.offset >= Some(offset) {
+            return Ok(());
+        } else if self.offset.replace(offset).is_none() && offset > 0 {
             (self.losses.trimmed_before, self.is_past_a_gap) = (Some(offset), true);
         }
         match Record::decode(offset, bytes) {
@@ -43,23 +57,33 @@ impl Salvage {
         Ok(())
     }
 
+    /// Of the last message so far.
+    pub fn offset(&self) -> Option<u64> {
+        self.offset
+    }
+
     /// The last whole turn so far.
     pub fn last_turn(&self) -> Stamp {
         self.replay.unsynced.last()
     }
 
-    /// Adds the turns that a power cut has taken from the stream.
+    /// Adds what a power cut has taken from the stream, and works out what is lost all the same.
     pub fn restore(&mut self, tail: Tail) {
-        let restored = std::mem::take(&mut self.replay.unsynced).into_first_turn(Some(tail));
-        restored.changes.iter().for_each(|change| self.replay.state.follow(change));
-        self.replay.state.note_token(restored.last_token);
+        let Salvage { replay: Replay { ledger, state, unsynced, .. }, losses, .. } = self;
+        // A whole sweep has written again all that the trim took.
+        losses.trimmed_before.take_if(|_| ledger.anchor.is_some());
+        losses.trimmed_before = losses.trimmed_before.or(ledger.is_rewriting.then_some(0));
+        losses.latest_changes =
+            if self.is_cut_short { !tail.meets_stream() } else { tail.has_gap() };
+        if !losses.is_whole() && tail.is_whole() {
+            (*unsynced, *losses) = Default::default();
+        }
+        let restored = std::mem::take(unsynced).into_first_turn(Some(tail), state);
+        restored.changes.iter().for_each(|change| state.follow(change));
+        state.note_token(restored.last_token);
     }
 
-    pub fn finish(mut self) -> (Ledger, Store, Losses) {
-        // A whole sweep has written again all that the trim took.
-        self.losses.trimmed_before.take_if(|_| self.replay.ledger.anchor.is_some());
-        self.losses.trimmed_before =
-            self.losses.trimmed_before.or(self.replay.ledger.is_rewriting.then_some(0));
+    pub fn finish(self) -> (Ledger, Store, Losses) {
         (self.replay.ledger, self.replay.state, self.losses)
     }
 

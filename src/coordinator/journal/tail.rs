@@ -3,15 +3,16 @@
 //! A stream does not sync to disk, and a quorum queue does. So each turn that changes rows is also
 //! published to one, and counts as committed only once that has confirmed it. After a power cut,
 //! the next leader finds there what the stream has lost, and writes it again as its first turn.
+//! Where the stream may lose the rows that those turns build on, the tail has a snapshot too.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, VecDeque, btree_map::Entry};
 
 use super::{
     Damage, Ledger,
     record::{Follows, Head, Record, Stamp, Synced, decode_rows},
 };
 use crate::{
-    coordinator::store::{Change, Changes},
+    coordinator::store::{Change, Changes, RowId, Store},
     protocol::Token,
 };
 
@@ -25,12 +26,25 @@ pub(crate) struct Unsynced {
     turns: VecDeque<(Stamp, Changes)>,
     /// Every turn up to this one is synced, or has been written again by one of `turns`.
     synced: Stamp,
+    /// The rows up to here were never in the tail. The next turn to commit has a snapshot.
+    outside_tail: Option<Stamp>,
 }
 
 /// What the tail holds past the stream's end.
 pub(crate) struct Tail {
     stream_end: Stamp,
+    /// Turns up to this one are dropped as they come.
+    kept_after: Stamp,
     turns: BTreeMap<Order, Turn>,
+    snapshots: BTreeMap<Order, Turn>,
+}
+
+/// What can be restored past a stream's end.
+struct Run {
+    snapshot: Option<Order>,
+    turns: Vec<Order>,
+    /// How many turns are newer still, and do not follow from those.
+    unusable: usize,
 }
 
 struct Turn {
@@ -49,9 +63,14 @@ pub(crate) struct FirstTurn {
     pub restored: usize,
     /// How many more are there, which do not follow from the stream.
     pub unusable: usize,
+    pub needs_snapshot: bool,
 }
 
 impl Unsynced {
+    pub fn note_outside_tail(&mut self, through: Stamp) {
+        self.outside_tail = Some(through);
+    }
+
     /// The ledger has just counted a turn, whose first part is `first`.
     pub fn push(&mut self, first: Stamp, ledger: &Ledger, changes: Changes) {
         // A sweep begins only once every earlier turn is synced. So a reader that began there and
@@ -71,40 +90,100 @@ impl Unsynced {
     }
 
     /// The stream's last whole turn.
-    pub(super) fn last(&self) -> Stamp {
+    pub fn last(&self) -> Stamp {
         self.turns.back().map(|(stamp, _)| *stamp).unwrap_or_default()
     }
 
-    pub fn into_first_turn(self, tail: Option<Tail>) -> FirstTurn {
-        let (restored, unusable) = tail.map(|tail| tail.past(self.last())).unwrap_or_default();
-        let last_token = restored.iter().map(|(token, _)| *token).max().unwrap_or(0);
-        let (follows, count) = (Follows::LastUpTo(self.synced), restored.len());
+    /// `store` has the stream's rows.
+    pub fn into_first_turn(self, tail: Option<Tail>, store: &Store) -> FirstTurn {
+        let mut tail = tail.unwrap_or_else(|| Tail::new(self.last()));
+        let Run { snapshot, turns, unusable } = tail.run(self.last());
+        let snapshot = snapshot.and_then(|at| tail.snapshots.remove(&at));
+        let (is_whole, restored) =
+            (snapshot.is_some(), usize::from(snapshot.is_some()) + turns.len());
+        let turns = snapshot.into_iter().chain(turns.iter().filter_map(|at| tail.turns.remove(at)));
+        let (mut last_token, mut later) = (0, BTreeMap::new());
+        for (token, changes) in turns.map_while(Turn::decode) {
+            last_token = token.max(last_token);
+            later.extend(changes.into_iter().flat_map(unpack).map(|it| (it.id(), it)));
+        }
+        if is_whole {
+            keep_differences(&mut later, store);
+        }
         let unsynced = self.turns.iter().flat_map(|(_, changes)| changes.iter());
-        let all = unsynced.chain(restored.into_iter().flat_map(|(_, changes)| changes));
-        let rows: BTreeMap<_, _> = all.map(|change| (change.id(), change)).collect();
+        let rows: BTreeMap<_, _> = unsynced.map(|it| (it.id(), it)).chain(later).collect();
         FirstTurn {
             changes: rows.into_values().collect(),
-            follows,
+            follows: Follows::LastUpTo(self.synced),
             last_token,
-            restored: count,
+            restored,
             unusable,
+            needs_snapshot: self.outside_tail.is_some_and(|it| !self.synced.is_past(it)),
         }
+    }
+}
+
+/// Turns all the rows that there are into the changes that make `store` have just those.
+fn keep_differences(rows: &mut BTreeMap<RowId, Change>, store: &Store) {
+    let mut empty = Store::default();
+    for row in store.rows_after(None).flat_map(unpack) {
+        match rows.entry(row.id()) {
+            Entry::Occupied(same) if *same.get() == row => drop(same.remove()),
+            Entry::Occupied(_) => {}
+            Entry::Vacant(absent) => {
+                // Undoing a row's insertion is its deletion.
+                if let Some(deletion) = empty.apply(&row) {
+                    empty.apply(absent.insert(deletion));
+                }
+            }
+        }
+    }
+}
+
+fn unpack(change: Change) -> Vec<Change> {
+    match change {
+        Change::Page(page) => page.changes().unwrap_or_default(),
+        row => vec![row],
+    }
+}
+
+impl Turn {
+    fn is_usable_after(&self, end: Stamp) -> bool {
+        let stamp = self.head.stamp;
+        let is_rival = stamp.epoch == end.epoch && !stamp.is_same_term(end);
+        stamp.is_past(end) && !is_rival && self.pieces.keys().copied().eq(0..self.head.pieces)
+    }
+
+    fn decode(self) -> Option<(Token, Vec<Change>)> {
+        let rows: Vec<u8> = self.pieces.into_values().flatten().collect();
+        Some((
+            self.head.last_token,
+            decode_rows(self.version, &rows).collect::<Result<_, _>>().ok()?,
+        ))
     }
 }
 
 impl Tail {
     pub fn new(stream_end: Stamp) -> Tail {
-        Tail { stream_end, turns: BTreeMap::new() }
+        Tail { kept_after: stream_end, ..Tail::for_repair(stream_end) }
+    }
+
+    /// It also keeps the turns that the stream has, since what those build on may be lost.
+    pub fn for_repair(stream_end: Stamp) -> Tail {
+        let (kept_after, turns, snapshots) = Default::default();
+        Tail { stream_end, kept_after, turns, snapshots }
     }
 
     /// Takes the tail's messages in any order, and any number of times.
     pub fn add(&mut self, message: &[u8]) -> Result<(), Damage> {
         match Record::decode(0, message) {
             Ok(Some(Record { version, head: Head::Synced(head), rows }))
-                if head.stamp.is_past(self.stream_end) =>
+                if head.stamp.is_past(self.kept_after) =>
             {
+                let is_snapshot = head.follows == Follows::Nothing;
+                let turns = if is_snapshot { &mut self.snapshots } else { &mut self.turns };
                 let new = || Turn { head, version, pieces: BTreeMap::new() };
-                let turn = self.turns.entry(order(head.stamp)).or_insert_with(new);
+                let turn = turns.entry(order(head.stamp)).or_insert_with(new);
                 turn.pieces.insert(head.piece, rows.into());
                 Ok(())
             }
@@ -116,57 +195,75 @@ impl Tail {
 
     /// The next leader's epoch must be higher, or its turns could be confused with these.
     pub fn last_epoch(&self) -> u64 {
-        self.turns.last_key_value().map_or(0, |((epoch, ..), _)| *epoch)
+        self.turns.keys().chain(self.snapshots.keys()).map(|(epoch, ..)| *epoch).max().unwrap_or(0)
     }
 
-    /// The newest unbroken run of turns from `end` on, each with its last token; and how many
-    /// turns are newer still.
+    /// Whether more turns are missing than a leader that is killed can leave out.
+    pub fn has_gap(&self) -> bool {
+        self.run(self.stream_end).unusable > TURNS_IN_FLIGHT
+    }
+
+    /// Whether it has every row, with no help from the stream.
+    pub(super) fn is_whole(&self) -> bool {
+        let Run { snapshot, turns, unusable } = self.run(Stamp::default());
+        (snapshot.is_some() || !turns.is_empty()) && unusable <= TURNS_IN_FLIGHT
+    }
+
+    /// Whether it goes on from the stream's end. An empty tail says nothing about what came later.
+    pub(super) fn meets_stream(&self) -> bool {
+        let overlaps = self.turns.values().any(|turn| !turn.head.stamp.is_past(self.stream_end));
+        (overlaps || !self.run(self.stream_end).turns.is_empty()) && !self.has_gap()
+    }
+
+    /// The newest unbroken run of turns from `end` on, or from a snapshot that is newer than that.
     ///
     /// The last of the run may never have been committed. Its leader did make it from those before
     /// it, and nobody has been told otherwise, so keeping it is as right as dropping it.
-    fn past(mut self, end: Stamp) -> (Vec<(Token, Vec<Change>)>, usize) {
-        self.turns.retain(|_, turn| {
-            let stamp = turn.head.stamp;
-            let is_rival = stamp.epoch == end.epoch && !stamp.is_same_term(end);
-            stamp.is_past(end) && !is_rival && turn.pieces.keys().copied().eq(0..turn.head.pieces)
-        });
-        // Each turn that follows from the stream, with the one before it if that is here too.
+    fn run(&self, end: Stamp) -> Run {
+        let snapshot = self.snapshots.iter().rfind(|(_, turn)| turn.is_usable_after(end));
+        let end = snapshot.map_or(end, |(_, turn)| turn.head.stamp);
+        let usable: BTreeMap<_, _> = (self.turns.iter())
+            .filter(|(_, turn)| turn.is_usable_after(end))
+            .map(|(at, turn)| (*at, turn.head.follows))
+            .collect();
+        // Each turn that follows from `end`, with the one before it if that is here too.
         let mut linked = BTreeMap::new();
-        for (&at, turn) in &self.turns {
-            if let Some(before) = self.turn_before(turn.head.follows, end)
-                && before.is_none_or(|before| linked.contains_key(&before))
-            {
-                linked.insert(at, before);
-            }
+        for (&at, &follows) in &usable {
+            let before = match previous(&usable, follows, end) {
+                Previous::UpToEnd => None,
+                Previous::InTail(before) if linked.contains_key(&before) => Some(before),
+                Previous::InTail(_) | Previous::Missing => continue,
+            };
+            linked.insert(at, before);
         }
         let newest = linked.keys().next_back().copied();
-        let unusable = self.turns.keys().filter(|at| Some(**at) > newest).count();
-        let run: Vec<_> = std::iter::successors(newest, |at| *linked.get(at)?).collect();
-        let decode = |at| {
-            let Turn { head, version, pieces } = self.turns.remove(&at)?;
-            let rows: Vec<u8> = pieces.into_values().flatten().collect();
-            Some((head.last_token, decode_rows(version, &rows).collect::<Result<_, _>>().ok()?))
-        };
-        (run.into_iter().rev().map_while(decode).collect(), unusable)
+        let mut turns: Vec<_> = std::iter::successors(newest, |at| *linked.get(at)?).collect();
+        turns.reverse();
+        let unusable = usable.keys().filter(|at| Some(**at) > newest).count();
+        Run { snapshot: snapshot.map(|(at, _)| *at), turns, unusable }
     }
+}
 
-    /// `Some(None)` if it follows straight from the stream, and `None` if turns are missing.
-    fn turn_before(&self, follows: Follows, end: Stamp) -> Option<Option<Order>> {
-        let stamp = match follows {
-            Follows::Turn(stamp) => return Some(stamp.is_past(end).then(|| order(stamp))),
-            Follows::LastUpTo(stamp) => stamp,
-        };
-        let term = self.turns.range((stamp.epoch, 0, 0)..=(stamp.epoch, u64::MAX, u64::MAX));
-        let mut term = term.filter(|(_, turn)| turn.head.stamp.is_same_term(stamp));
-        if stamp.seq == 0 {
-            // That term began by writing every row again, after a repair or a deleted stream.
-            let first = term.next().filter(|it| matches!(it.1.head.follows, Follows::LastUpTo(_)));
-            return Some(first.map(|(at, _)| *at));
+/// Where the turn before a synced one is.
+enum Previous {
+    UpToEnd,
+    InTail(Order),
+    Missing,
+}
+
+fn previous(turns: &BTreeMap<Order, Follows>, follows: Follows, end: Stamp) -> Previous {
+    match follows {
+        Follows::Turn(stamp) if stamp.is_past(end) => Previous::InTail(order(stamp)),
+        Follows::Turn(_) => Previous::UpToEnd,
+        Follows::LastUpTo(stamp) => {
+            let mut term = turns.range((stamp.epoch, 0, 0)..=order(stamp)).map(|(at, _)| *at);
+            match term.rfind(|(.., leader)| *leader == stamp.leader) {
+                Some(at) => Previous::InTail(at),
+                None if !stamp.is_past(end) || stamp.is_same_term(end) => Previous::UpToEnd,
+                None => Previous::Missing,
+            }
         }
-        match term.rfind(|(at, _)| **at <= order(stamp)) {
-            Some((at, _)) => Some(Some(*at)),
-            None => (!stamp.is_past(end) || stamp.is_same_term(end)).then_some(None),
-        }
+        Follows::Nothing => Previous::Missing,
     }
 }
 
@@ -199,13 +296,15 @@ mod tests {
     /// The stream ends at turn 1.3. Each turn of the tail comes with the one that it follows.
     fn restored(turns: &[(Stamp, Follows)]) -> (Vec<Change>, usize) {
         let (mut unsynced, mut tail) = (Unsynced::default(), Tail::new(stamp(1, 3)));
+        let mut store = Store::default();
+        store.apply(&row(stamp(1, 2)));
         push(&mut unsynced, stamp(1, 3), &[], None);
         for &(stamp, follows) in turns.iter().rev() {
             let head = Head::Synced(Synced { stamp, follows, last_token: 0, piece: 0, pieces: 1 });
             tail.add(&Record::new(head, Changes::from(&[row(stamp)][..]).bytes()).encode())
                 .unwrap();
         }
-        let first = unsynced.into_first_turn(Some(tail));
+        let first = unsynced.into_first_turn(Some(tail), &store);
         (first.changes, first.unusable)
     }
 
@@ -232,9 +331,31 @@ mod tests {
     }
 
     #[test]
-    fn what_follows_a_repair_counts_though_the_repair_is_lost() {
-        let turns = [(stamp(3, 1), Follows::LastUpTo(stamp(2, 0)))];
-        assert_eq!(restored(&turns), (vec![row(stamp(3, 1))], 0));
+    fn a_snapshot_bridges_a_gap_and_deletes_the_rows_that_it_lacks() {
+        let turns = [
+            (stamp(1, 4), Follows::Turn(stamp(1, 2))),
+            (stamp(2, 9), Follows::Nothing),
+            (stamp(2, 11), Follows::Turn(stamp(2, 8))),
+        ];
+        let deleted = Change::Note("1.2".into(), None);
+        assert_eq!(restored(&turns), (vec![deleted, row(stamp(2, 11)), row(stamp(2, 9))], 0));
+    }
+
+    #[test]
+    fn a_snapshot_that_the_stream_has_passed_is_not_used() {
+        let turns = [(stamp(1, 1), Follows::Nothing), (stamp(1, 4), Follows::Turn(stamp(1, 2)))];
+        assert_eq!(restored(&turns), (vec![row(stamp(1, 4))], 0));
+    }
+
+    #[test]
+    fn rows_that_were_never_in_the_tail_need_a_snapshot_until_a_later_turn_is_committed() {
+        let mut unsynced = Unsynced::default();
+        unsynced.note_outside_tail(stamp(1, 9));
+        let needs = [1, 2, 3].map(|seq| {
+            push(&mut unsynced, stamp(2, seq), &[], None);
+            unsynced.clone().into_first_turn(None, &Store::default()).needs_snapshot
+        });
+        assert_eq!(needs, [true, true, false]);
     }
 
     #[test]
@@ -244,7 +365,8 @@ mod tests {
             for turn in (from..=5).map(|seq| stamp(1, seq)) {
                 push(&mut unsynced, turn, &[row(turn)], (turn.seq == 5).then_some(turn));
             }
-            let FirstTurn { changes, follows, .. } = unsynced.into_first_turn(None);
+            let FirstTurn { changes, follows, .. } =
+                unsynced.into_first_turn(None, &Store::default());
             (changes, follows)
         });
         assert_eq!(warm, cold);
@@ -254,7 +376,7 @@ mod tests {
     fn a_successor_writes_the_last_turns_again() {
         let mut unsynced = Unsynced::default();
         (1..=5).for_each(|seq| push(&mut unsynced, stamp(1, seq), &[row(stamp(1, seq))], None));
-        let FirstTurn { changes, follows, .. } = unsynced.into_first_turn(None);
+        let FirstTurn { changes, follows, .. } = unsynced.into_first_turn(None, &Store::default());
         assert_eq!(
             (changes, follows),
             (vec![row(stamp(1, 4)), row(stamp(1, 5))], Follows::LastUpTo(stamp(1, 3)))

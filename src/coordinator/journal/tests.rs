@@ -6,8 +6,12 @@ use crate::{
     protocol::{Json, Key, Time},
 };
 
-const POLICY: Retention =
-    Retention { part_bytes: 200, min_churn_bytes: 4_000, max_churn_bytes: 8_000, tail_seconds: 90 };
+const POLICY: Retention = Retention {
+    part_bytes: 200,
+    min_churn_bytes: 4_000,
+    max_churn_bytes: 8_000,
+    ..Retention::new(0)
+};
 
 /// A stream and its leader. An offset is an index.
 struct Stream {
@@ -114,6 +118,7 @@ impl Stream {
         let mut salvage = Salvage::default();
         let mut messages = self.messages.iter().zip(0..).skip(self.first);
         messages.try_for_each(|(message, offset)| salvage.read(offset, message))?;
+        salvage.restore(Tail::for_repair(salvage.last_turn()));
         let (_, store, losses) = salvage.finish();
         Ok((rows(&store), losses))
     }
@@ -184,7 +189,7 @@ fn a_record_that_is_damaged_anywhere_stops_a_reader_and_salvage_keeps_the_rest()
         let mut stream = Stream { messages: sound.messages.clone(), ..Stream::new() };
         stream.messages[2][at] ^= 0x10;
         assert_eq!(stream.read_cold(), Err(Damage::Unreadable { offset: 2 }));
-        let losses = Losses { unreadable: 1, offsets: vec![2], trimmed_before: None };
+        let losses = Losses { unreadable: 1, offsets: vec![2], ..Losses::default() };
         assert_eq!(stream.salvage(), Ok((vec![row(1, 5), row(3, 5)], losses)));
     }
 }
@@ -288,6 +293,15 @@ fn a_follower_resumes_where_it_was_unless_the_stream_has_lost_that_record() {
 
     stream.messages.truncate(length);
     assert_eq!(stream.catch_up(&mut follower).unwrap().0, before);
+}
+
+#[test]
+fn a_follower_gives_up_a_bookmark_that_the_broker_says_nothing_about() {
+    let (mut stream, mut follower) = (Stream::churn(9), Follower::new(Store::default()));
+    stream.catch_up(&mut follower).unwrap();
+    assert!(matches!(follower.subscribe(1), Start::At(_)));
+    let news = (0..9).map(|_| follower.tick()).find(|news| *news != Progress::Nothing);
+    assert!(news == Some(Progress::Seek(Start::Last)) && follower.has_memory());
 }
 
 #[test]

@@ -7,12 +7,15 @@ use super::{
     Ledger,
     record::{Follows, Head, Part, Record, Stamp, Synced, TurnEnd, TurnStart, append},
 };
-use crate::coordinator::store::{Change, Changes, Store};
+use crate::{
+    coordinator::store::{Change, Changes, Store},
+    protocol::Token,
+};
 
 const MIB: u64 = 1 << 20;
 /// What a record is taken to weigh beyond its rows. The broker adds less, but a replay pays by the
 /// message, so a run of tiny turns should bring on a sweep too.
-const RECORD_BYTES: u64 = 1_024;
+pub(super) const RECORD_BYTES: u64 = 1_024;
 /// A sweep's bytes for each byte of a turn's own. Above 1, a sweep outruns any growth.
 const SWEEP_SPEED: u64 = 2;
 
@@ -23,29 +26,60 @@ pub(crate) struct Retention {
     /// A sweep begins once twice the stored bytes have been written, within these bounds.
     pub min_churn_bytes: u64,
     pub max_churn_bytes: u64,
-    /// The synced tail keeps a turn for at least this many seconds of a leader's time. Linux writes
-    /// the stream to disk within about 35 s.
+    /// The synced tail keeps a turn for at least this many seconds of a leader's time.
     pub tail_seconds: u32,
+    /// While it has less than this to keep, it keeps it for longer.
+    pub light_tail_bytes: u64,
+    /// What the stream retains.
+    pub journal_bytes: u64,
 }
 
 impl Retention {
-    pub fn new(max_stored_bytes: u64) -> Retention {
+    /// By default, Linux writes the stream to disk within about 35 s.
+    pub const TAIL_SECONDS: u32 = 90;
+
+    pub const fn new(max_stored_bytes: u64) -> Retention {
         Retention {
             part_bytes: (MIB - RECORD_BYTES) as usize,
             min_churn_bytes: 8 * MIB,
             max_churn_bytes: max_stored_bytes.saturating_mul(2),
-            tail_seconds: 90,
+            tail_seconds: Retention::TAIL_SECONDS,
+            light_tail_bytes: 32 * MIB,
+            journal_bytes: Retention::retained_bytes(max_stored_bytes),
         }
     }
 
     /// Stored state can reach twice its limit. The stream must hold one sweep of that, the churn
     /// until the next, that next sweep, and the churn beside it: 2 + 2 + 2 + 1 times the limit.
-    pub fn retained_bytes(max_stored_bytes: u64) -> u64 {
+    pub const fn retained_bytes(max_stored_bytes: u64) -> u64 {
         max_stored_bytes.saturating_mul(8).saturating_add(64 * MIB)
     }
 
-    fn is_sweep_due(&self, churn_bytes: u64, store: &Store) -> bool {
-        churn_bytes >= (2 * store.bytes()).min(self.max_churn_bytes).max(self.min_churn_bytes)
+    fn churn_between_sweeps(&self, store: &Store) -> u64 {
+        (2 * store.bytes()).min(self.max_churn_bytes).max(self.min_churn_bytes)
+    }
+
+    /// The messages that give the synced tail every row. `stamp` is of the store's last turn.
+    pub fn snapshot(&self, stamp: Stamp, store: &Store) -> Vec<Vec<u8>> {
+        let mut rows = Vec::new();
+        store.rows_after(None).for_each(|row| append(&mut rows, &row));
+        self.tail_messages(stamp, Follows::Nothing, store.last_token, &rows)
+    }
+
+    fn tail_messages(
+        &self,
+        stamp: Stamp,
+        follows: Follows,
+        last_token: Token,
+        rows: &[u8],
+    ) -> Vec<Vec<u8>> {
+        let pieces = rows.len().div_ceil(self.part_bytes).max(1) as u32;
+        let mut chunks = rows.chunks(self.part_bytes);
+        let message = |piece| {
+            let head = Head::Synced(Synced { stamp, follows, last_token, piece, pieces });
+            Record::new(head, chunks.next().unwrap_or_default()).encode()
+        };
+        (0..pieces).map(message).collect()
     }
 }
 
@@ -89,6 +123,12 @@ impl Writer {
         self.ending.swept_through.is_some()
     }
 
+    /// About how much of the stream a new reader needs: all since the newest whole sweep began.
+    pub fn needed_bytes(&self, store: &Store) -> u64 {
+        let one_more = store.bytes() + self.policy.churn_between_sweeps(store);
+        store.bytes() + self.ending.churn_bytes + if self.is_sweeping() { one_more } else { 0 }
+    }
+
     /// One turn. `store` is as it is after `changes`.
     pub fn write(&mut self, changes: &[Change], store: &Store, ledger: &Ledger) -> Vec<Vec<u8>> {
         self.write_rows(Changes::from(changes).bytes().into(), store, ledger)
@@ -104,14 +144,7 @@ impl Writer {
     ) -> (Vec<Vec<u8>>, Vec<Vec<u8>>) {
         let rows = changes.bytes();
         let records = self.write_rows(rows.into(), store, ledger);
-        let pieces = rows.len().div_ceil(self.policy.part_bytes).max(1) as u32;
-        let (stamp, last_token) = (self.stamp, store.last_token);
-        let mut chunks = rows.chunks(self.policy.part_bytes);
-        let copies = (0..pieces).map(|piece| {
-            let head = Head::Synced(Synced { stamp, follows, last_token, piece, pieces });
-            Record::new(head, chunks.next().unwrap_or_default()).encode()
-        });
-        (records, copies.collect())
+        (records, self.policy.tail_messages(self.stamp, follows, store.last_token, rows))
     }
 
     fn write_rows(&mut self, mut rows: Vec<u8>, store: &Store, ledger: &Ledger) -> Vec<Vec<u8>> {
@@ -123,7 +156,8 @@ impl Writer {
         }
         self.is_hurried &= self.is_sweeping();
         self.ending.churn_bytes = self.ending.churn_bytes.saturating_add(own_bytes);
-        if !self.is_sweeping() && self.policy.is_sweep_due(self.ending.churn_bytes, store) {
+        if !self.is_sweeping() && self.ending.churn_bytes >= self.policy.churn_between_sweeps(store)
+        {
             self.next_start = Some(TurnStart::TurnAndSweep);
         }
         self.records(&rows, start.unwrap_or(TurnStart::Turn), store, ledger)

@@ -10,7 +10,7 @@ use crate::{
     coordinator::{
         journal::{
             FirstTurn, Follower, Follows, Head, Ledger, Position, Record, Retention, Stamp,
-            TURNS_IN_FLIGHT, TurnStart, Writer,
+            TURNS_IN_FLIGHT, Trims, TurnStart, Writer,
         },
         rules::{Effect, Input, Inquiry, Rules},
         store::{Change, Changes},
@@ -33,6 +33,8 @@ const DELETED: &str = "the journal was deleted, so the leader has written its st
 pub(super) struct Leader {
     pub rules: Rules,
     pub ledger: Ledger,
+    /// It has read on from a bookmark, after what may have been a power cut.
+    pub may_be_torn: bool,
     /// After the last turn that it has read back.
     position: Position,
     writer: Writer,
@@ -41,10 +43,8 @@ pub(super) struct Leader {
     in_flight: VecDeque<Turn>,
     /// What the next synced turn follows.
     follows: Follows,
-    trim_ticks: u32,
-    ticks_since_trim: u32,
-    /// How many more trims it takes to empty the tail.
-    trims_left: u8,
+    policy: Retention,
+    trims: Trims,
 }
 
 /// What has not been appended.
@@ -58,6 +58,7 @@ struct Open {
     /// It is to be appended even if it is empty.
     is_forced: bool,
     trims_tail: bool,
+    needs_snapshot: bool,
 }
 
 struct Turn {
@@ -72,6 +73,8 @@ struct Turn {
     /// How many ticks have passed since it was appended.
     age: u32,
     is_synced: bool,
+    /// It is synced after the turn, so that the tail has none of a turn that does not count.
+    snapshot: Option<Vec<Vec<u8>>>,
     effects: Vec<Effect>,
     last_delivery: Option<u64>,
     trims_tail: bool,
@@ -80,7 +83,7 @@ struct Turn {
 impl Leader {
     pub fn new(
         mut rules: Rules,
-        position: Position,
+        mut position: Position,
         policy: Retention,
         first: FirstTurn,
         now: Time,
@@ -92,19 +95,22 @@ impl Leader {
         let mut writer = Writer::new(&position.ledger, policy);
         if position.is_adopted {
             writer.sweep_now(TurnStart::Rewrite);
+            position.unsynced.note_outside_tail(writer.last());
             rules.apply(Input::Warning("journal", DELETED.into()), now);
         }
+        let (changes, needs_snapshot) =
+            (first.changes[..].into(), first.needs_snapshot || position.is_adopted);
         let mut leader = Leader {
+            trims: Trims::new(policy, writer.needed_bytes(rules.store())),
             rules,
             writer,
             ledger: position.ledger.clone(),
             position,
-            open: Open { changes: first.changes[..].into(), undo, ..Open::default() },
+            open: Open { changes, undo, needs_snapshot, ..Open::default() },
             in_flight: VecDeque::new(),
             follows: first.follows,
-            trim_ticks: policy.tail_seconds,
-            ticks_since_trim: 0,
-            trims_left: 0,
+            policy,
+            may_be_torn: false,
         };
         leader.append(Vec::new(), actions);
         leader
@@ -122,10 +128,18 @@ impl Leader {
         self.writer.is_hurried() && (self.position.is_adopted || self.ledger.is_rewriting())
     }
 
+    /// Writes every row again, so that no reader needs what the stream has so far.
+    pub fn sweep_now(&mut self) {
+        if !self.writer.is_hurried() {
+            self.writer.sweep_now(TurnStart::TurnAndSweep);
+        }
+    }
+
     /// The stream's oldest record is at this offset.
     pub fn on_first_offset(&mut self, first: u64, now: Time) {
         if self.ledger.needs_before(first) && !self.writer.is_hurried() {
-            self.writer.sweep_now(TurnStart::TurnAndSweep);
+            self.sweep_now();
+            self.open.needs_snapshot = true;
             self.rules.apply(Input::Warning("journal", TRIMMED.into()), now);
         }
     }
@@ -184,7 +198,8 @@ impl Leader {
 
     fn append(&mut self, effects: Vec<Effect>, actions: &mut Vec<Action>) {
         let first = Stamp { seq: self.writer.last().seq + 1, ..self.writer.last() };
-        let Open { changes, undo, last_delivery, trims_tail, .. } = std::mem::take(&mut self.open);
+        let Open { changes, undo, last_delivery, trims_tail, needs_snapshot, .. } =
+            std::mem::take(&mut self.open);
         let (store, ledger) = (self.rules.store(), &self.ledger);
         // A turn that changes nothing has nothing to lose, but it still waits for those before it.
         let is_synced = changes.is_empty() && matches!(self.follows, Follows::Turn(_));
@@ -193,11 +208,15 @@ impl Leader {
         } else {
             let (records, messages) =
                 self.writer.write_synced(&changes, self.follows, store, ledger);
+            self.trims.on_sync(&messages, trims_tail);
             actions.push(Action::Sync { seq: self.writer.last().seq, messages });
-            (self.follows, self.trims_left) =
-                (Follows::Turn(self.writer.last()), 2 + u8::from(trims_tail));
+            self.follows = Follows::Turn(self.writer.last());
             records
         };
+        self.trims.on_append(&records);
+        let snapshot = (self.trims.takes_snapshot(trims_tail) || needs_snapshot)
+            .then(|| self.policy.snapshot(self.writer.last(), store))
+            .inspect(|messages| self.trims.on_sync(messages, trims_tail));
         let kept = if records.len() <= REPEATABLE_PARTS { records.clone() } else { Vec::new() };
         actions.extend(records.into_iter().map(Action::Append));
         let seq = self.writer.last().seq;
@@ -209,6 +228,7 @@ impl Leader {
             records: kept,
             age: 0,
             is_synced,
+            snapshot,
             effects,
             last_delivery,
             trims_tail,
@@ -228,11 +248,8 @@ impl Leader {
             actions.extend(turns.flat_map(|turn| turn.records.clone()).map(Action::Append));
         }
         // The trim waits for a turn to commit, which shows that this is still the leader.
-        if self.in_flight.iter().all(|turn| !turn.trims_tail) {
-            self.ticks_since_trim = self.ticks_since_trim.saturating_add(1);
-            if self.ticks_since_trim >= self.trim_ticks && self.trims_left > 0 {
-                (self.open.is_forced, self.open.trims_tail) = (true, true);
-            }
+        if self.in_flight.iter().all(|turn| !turn.trims_tail) && self.trims.tick() {
+            (self.open.is_forced, self.open.trims_tail) = (true, true);
         }
     }
 
@@ -279,14 +296,18 @@ impl Leader {
     /// Releases the turns that are both read back and synced.
     fn commit(&mut self, actions: &mut Vec<Action>) {
         let read = self.ledger.last().seq;
-        while let Some(turn) =
+        while let Some(mut turn) =
             self.in_flight.pop_front_if(|turn| turn.is_synced && turn.seq <= read)
         {
+            if let Some(messages) = turn.snapshot.take() {
+                actions.push(Action::Sync { seq: turn.seq, messages });
+                return self.in_flight.push_front(Turn { is_synced: false, ..turn });
+            }
             actions.extend(turn.effects.into_iter().map(Action::Effect));
             actions.extend(turn.last_delivery.map(Action::Ack));
             if turn.trims_tail {
                 actions.push(Action::TrimTail);
-                (self.ticks_since_trim, self.trims_left) = (0, self.trims_left.saturating_sub(1));
+                self.trims.on_trim(self.writer.needed_bytes(self.rules.store()));
             }
         }
     }

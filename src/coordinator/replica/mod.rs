@@ -91,6 +91,13 @@ impl Replica {
         matches!(&self.mode, Mode::Following { follower, .. } if follower.has_memory())
     }
 
+    /// For the synced tail: all that it knows, if it has ever had the whole state.
+    pub fn into_snapshot(mut self) -> Option<Vec<Vec<u8>>> {
+        let follower = self.take_follower();
+        let (stamp, rules) = follower.remembered()?;
+        Some(self.policy.snapshot(stamp, rules.store()))
+    }
+
     pub fn role(&self) -> Role {
         match &self.mode {
             Mode::Following { follower, .. } if !follower.is_caught_up() => Role::CatchingUp,
@@ -135,13 +142,15 @@ impl Replica {
 
     fn lead(&mut self, follower: Follower<Rules>, tail: Option<Tail>, now: Time) {
         let (position, rules) = follower.into_state();
-        let first = position.unsynced.clone().into_first_turn(tail);
+        let may_be_torn = position.has_resumed && tail.is_some();
+        let first = position.unsynced.clone().into_first_turn(tail, rules.store());
         // A leader that is killed can leave this many in the tail alone.
         if first.restored + first.unusable > TURNS_IN_FLIGHT {
             let (restored, unusable) = (first.restored, first.unusable);
             self.actions.push(Action::WarnOfLostTurns { restored, unusable });
         }
-        let leader = Leader::new(rules, position, self.policy, first, now, &mut self.actions);
+        let mut leader = Leader::new(rules, position, self.policy, first, now, &mut self.actions);
+        leader.may_be_torn = may_be_torn;
         self.mode = Mode::Leading(Box::new(leader));
     }
 
@@ -164,6 +173,16 @@ impl Replica {
         {
             *it = Candidacy::Bidding(Some(tail));
             self.bid();
+        }
+    }
+
+    /// Call this once it leads. If the stream may have a hole that this replica has passed over, it
+    /// writes every row again, so that no later reader comes to the hole.
+    pub fn sweep_past_tears(&mut self) {
+        if let Mode::Leading(leader) = &mut self.mode
+            && leader.may_be_torn
+        {
+            leader.sweep_now();
         }
     }
 
@@ -202,9 +221,10 @@ impl Replica {
                 let peer = Box::new(Peer::new(&self.settings, VERSION, now));
                 self.actions.push(Action::Post(Control::Tick { peer, offset: self.offset }));
             }
-            Mode::Following { follower, .. } => {
-                self.actions.extend(follower.mark().map(Action::Append))
-            }
+            Mode::Following { follower, .. } => match follower.tick() {
+                Progress::Seek(start) => self.actions.extend(seek(start, follower)),
+                _ => self.actions.extend(follower.mark().map(Action::Append)),
+            },
         }
     }
 

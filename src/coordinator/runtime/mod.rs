@@ -22,6 +22,7 @@ mod session;
 mod stream;
 mod tail;
 mod timeouts;
+mod torn;
 
 use std::{sync::Arc, time::Duration};
 
@@ -52,6 +53,8 @@ pub(crate) struct Config {
     pub settings: Settings,
     /// What the operator says that the journal retains. By default, just what it needs.
     pub journal_bytes: Option<u64>,
+    /// The least time for which the synced tail keeps a turn.
+    pub tail_seconds: u32,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -60,8 +63,19 @@ pub(crate) enum Error {
     Broker(#[from] amqp::Error),
     #[error(transparent)]
     Replica(#[from] StepDown),
-    #[error("the journal or its synced tail does not confirm what was written")]
+    #[error("the journal or its synced tail does not answer")]
     Stalled,
+    #[error(
+        "{0} has another consumer, which may hold some of its messages; close that consumer, or if \
+         its node is lost for good, run `rabbitmqctl forget_cluster_node`"
+    )]
+    SharedTail(String),
+    #[error(
+        "the journal cannot be read although RabbitMQ's other queues work, as when a power cut has \
+         torn its files ({0}); start any node that is down, or else stop every coordinator and run \
+         `warrener repair`"
+    )]
+    Torn(Box<Error>),
     /// The stream exists, and cannot serve as this coordinator's journal.
     #[error("{0}")]
     Unfit(String),
@@ -78,6 +92,12 @@ impl Config {
     fn connection_name(&self, purpose: &str) -> String {
         let Settings { namespace, name, .. } = &self.settings;
         format!("{namespace} coordinator {name}: {purpose}")
+    }
+
+    fn retention(&self) -> Retention {
+        let least = Retention::new(self.settings.max_stored_bytes);
+        let journal_bytes = self.journal_bytes.unwrap_or(least.journal_bytes);
+        Retention { journal_bytes, tail_seconds: self.tail_seconds, ..least }
     }
 
     fn link(&self, purpose: &str) -> Arc<Link> {
@@ -108,8 +128,8 @@ async fn serve(
     stop: &CancellationToken,
 ) -> Result<(), Error> {
     let (mut retry, mut has_been_in, mut was_refused) = (Retry::default(), false, false);
-    let policy = Retention::new(config.settings.max_stored_bytes);
-    let mut replica = Replica::new(config.settings.clone(), policy);
+    let mut replica = Replica::new(config.settings.clone(), config.retention());
+    let mut failures = torn::Failures::default();
     loop {
         let error = match stop.run_until_cancelled(Session::open(&config, &mut replica)).await {
             None => break,
@@ -119,13 +139,18 @@ async fn serve(
                     break;
                 };
                 if session.has_caught_up() {
-                    retry = Retry::default();
+                    (retry, failures) = Default::default();
                 }
                 error
             }
             Some(Err(error)) => error,
         };
         health.send_replace(Health::default());
+        if stop.run_until_cancelled(failures.show_tear(&error, &config)).await == Some(true) {
+            // The stream may have lost rows that only this coordinator still has.
+            tail::save(&config, replica.into_snapshot().unwrap_or_default()).await?;
+            return Err(Error::Torn(error.into()));
+        }
         match error {
             // The leader writes its state again. Until then, this copy may be the only other.
             Error::Replica(StepDown::Damaged(Damage::Trimmed { .. })) if replica.has_memory() => {

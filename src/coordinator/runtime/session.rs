@@ -289,6 +289,7 @@ impl<'a> Session<'a> {
         if role == Role::Leader {
             let (epoch, stored_bytes) = (self.replica.epoch(), self.replica.store().bytes());
             info!(epoch, stored_bytes, "leading");
+            self.replica.sweep_past_tears();
             self.note_fast_inbox();
         }
         true

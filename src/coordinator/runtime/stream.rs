@@ -14,8 +14,7 @@ use crate::{
 };
 
 /// Records are up to 1 MiB each.
-const PREFETCH: u16 = 64;
-const ACK_EVERY: u64 = 16;
+pub(super) const PREFETCH: u16 = 64;
 
 pub(super) struct Stream {
     connection: Arc<Connection>,
@@ -32,6 +31,7 @@ struct Subscription {
     /// Delivery tags.
     taken: u64,
     acked: u64,
+    ack_every: u64,
 }
 
 /// A message, and its offset.
@@ -60,6 +60,10 @@ impl Stream {
     }
 
     pub async fn seek(&mut self, start: Start) -> amqp::Result<()> {
+        self.seek_with(start, PREFETCH).await
+    }
+
+    pub async fn seek_with(&mut self, start: Start, prefetch: u16) -> amqp::Result<()> {
         if let Some(old) = self.subscription.take() {
             old.channel.close().await;
         }
@@ -69,7 +73,7 @@ impl Stream {
             Start::At(offset) => Offset::At(offset),
         });
         let how =
-            Consume { queue: &self.queue, tag: &self.consumer_tag, prefetch: Some(PREFETCH), from };
+            Consume { queue: &self.queue, tag: &self.consumer_tag, prefetch: Some(prefetch), from };
         let channel = self.connection.channel().await?;
         let consumer = channel.consume(how).await.map_err(|error| match error {
             amqp::Error::Differs(why) if why.contains("replica") => amqp::Error::Differs(format!(
@@ -78,7 +82,8 @@ impl Stream {
             )),
             other => other,
         })?;
-        self.subscription = Some(Subscription { channel, consumer, taken: 0, acked: 0 });
+        let ack_every = prefetch.div_ceil(4).into();
+        self.subscription = Some(Subscription { channel, consumer, taken: 0, acked: 0, ack_every });
         Ok(())
     }
 
@@ -118,7 +123,7 @@ impl Stream {
 
     /// Asks for more, once enough has been taken.
     pub async fn replenish(&mut self) -> amqp::Result<()> {
-        self.ack_past(ACK_EVERY).await
+        self.ack_past(self.subscription.as_ref().map_or(1, |it| it.ack_every)).await
     }
 
     /// The broker's ack timeout applies to streams too.

@@ -12,15 +12,15 @@ use std::{
 
 use tokio::{
     task::JoinSet,
-    time::{sleep, timeout},
+    time::{Instant, sleep, timeout},
 };
 use tracing::warn;
 
-use super::{Error, timeouts::Timeout};
+use super::{Config, Error, timeouts::Timeout};
 use crate::{
     amqp::{
         self, Channel, Confirmation, Connection, Consume, Message, Retry, process_name,
-        topology::{self, Queue},
+        topology::{self, DISCONNECTED_MILLIS, Queue},
     },
     coordinator::journal::{Stamp, Tail},
     protocol::Namespace,
@@ -30,8 +30,10 @@ use crate::{
 /// message has up to 1 MiB.
 const READ_PER_CONSUMER: u16 = 512;
 const MESSAGES_PER_CONFIRM: usize = 8;
-/// How long another reader gets to go away.
-const OTHER_READER_FOR: Duration = Duration::from_secs(10);
+/// How long another consumer gets to go away. One on a lost node never does, but by then the broker
+/// has taken its messages back.
+const OTHER_CONSUMER_FOR: Duration = Duration::from_millis(3 * DISCONNECTED_MILLIS as u64);
+const CONFIRM_WITHIN: Duration = Duration::from_secs(5);
 const POLL: Duration = Duration::from_millis(100);
 
 pub(super) struct SyncedTail {
@@ -77,8 +79,7 @@ impl SyncedTail {
     pub fn sync(&mut self, seq: u64, bodies: Vec<Vec<u8>>) {
         let (connection, idle) = (self.connection.clone(), self.idle.clone());
         let (queue, has_moved) = (self.queues[self.current].clone(), self.has_moved.clone());
-        let message = |body| Message { persistent: true, ..Message::to_queue(&queue.name, body) };
-        let messages: Vec<_> = bodies.into_iter().map(message).collect();
+        let messages = messages(&queue, bodies);
         self.tasks.spawn(async move {
             let lock = || idle.lock().unwrap_or_else(PoisonError::into_inner);
             let channel = lock().pop();
@@ -110,8 +111,9 @@ impl SyncedTail {
 
     pub fn read(&mut self, stream_end: Stamp) {
         let (connection, queues) = (self.connection.clone(), self.queues.clone());
-        self.tasks
-            .spawn(async move { read(&connection, &queues, stream_end).await.map(Report::Read) });
+        self.tasks.spawn(async move {
+            read(&connection, &queues, Tail::new(stream_end)).await.map(Report::Read)
+        });
     }
 
     /// Whether the tail has confirmed anything since this was last asked. A large turn takes many
@@ -137,6 +139,29 @@ impl SyncedTail {
     }
 }
 
+fn messages(queue: &Queue, bodies: Vec<Vec<u8>>) -> Vec<Message> {
+    let message = |body| Message { persistent: true, ..Message::to_queue(&queue.name, body) };
+    bodies.into_iter().map(message).collect()
+}
+
+/// Syncs these while no session is open. It fails if the tail stops confirming.
+pub(super) async fn save(config: &Config, bodies: Vec<Vec<u8>>) -> Result<(), Error> {
+    let (connection, [queue, _]) =
+        (config.link("tail").connection().await?, Queue::tail(&config.settings.namespace));
+    let channel = connection.channel().await?.confirming().await?;
+    for some in messages(&queue, bodies).chunks(MESSAGES_PER_CONFIRM) {
+        let published = Timeout::wait(&connection, publish(&connection, &channel, &queue, some));
+        published.await.ok_or(Error::Stalled)??;
+    }
+    connection.close().await;
+    Ok(())
+}
+
+/// Whether the broker has a majority, and no alarm. Readers skip the empty message that shows it.
+pub(super) async fn is_working(config: &Config) -> bool {
+    matches!(timeout(CONFIRM_WITHIN, save(config, vec![Vec::new()])).await, Ok(Ok(())))
+}
+
 async fn publish(
     connection: &Connection,
     channel: &Channel,
@@ -154,39 +179,45 @@ async fn publish(
     Ok(())
 }
 
-/// All that the tail holds past the stream's end.
+/// Adds all that the queues hold to `tail`.
+///
+/// Two readers would each get a part. The broker's count of consumers cannot rule that out, since
+/// it keeps those of a lost node. But a live consumer that has room for more takes this reader's
+/// last message, and one that has none holds the oldest turns, which leaves a gap.
 pub(super) async fn read(
     connection: &Connection,
     queues: &[Queue],
-    stream_end: Stamp,
+    mut tail: Tail,
 ) -> Result<Tail, Error> {
-    let mut tail = Tail::new(stream_end);
+    let mut shared = None;
     for queue in queues {
         topology::ensure(connection, queue).await?;
-        read_queue(connection, queue, &mut tail).await?;
+        let others = read_queue(connection, queue, &mut tail).await?;
+        shared = shared.or((others > 0).then_some(queue));
     }
-    Ok(tail)
+    match shared {
+        Some(queue) if tail.has_gap() => Err(is_shared(queue)),
+        _ => Ok(tail),
+    }
 }
 
-/// Reads up to a message of its own, and gives all the others back.
-async fn read_queue(connection: &Connection, queue: &Queue, tail: &mut Tail) -> Result<(), Error> {
+/// Reads up to a message of its own, and gives all the others back. Returns how many other
+/// consumers the queue has.
+async fn read_queue(connection: &Connection, queue: &Queue, tail: &mut Tail) -> Result<u32, Error> {
     let (name, channel) = (&queue.name, connection.channel().await?.confirming().await?);
-    // Two readers would each get a part, and neither could tell.
-    let shared = || amqp::Error::Lost(format!("{name} has another consumer; it must have none"));
-    let alone = async {
-        loop {
-            match channel.measure(name).await? {
-                (ready, 0) => return amqp::Result::Ok(ready),
-                _ => sleep(POLL).await,
-            }
+    let began = Instant::now();
+    let (mut unread, others) = loop {
+        match channel.measure(name).await? {
+            (_, 1..) if began.elapsed() < OTHER_CONSUMER_FOR => sleep(POLL).await,
+            measured => break measured,
         }
     };
-    let mut unread = timeout(OTHER_READER_FOR, alone).await.map_err(|_| shared())??;
     let end = format!("end of the tail for {:016x}", fastrand::u64(..)).into_bytes();
     let message = [Message::to_queue(name, end.clone())];
     Timeout::wait(connection, publish(connection, &channel, queue, &message))
         .await
         .ok_or(Error::Stalled)??;
+    let silent = || if others > 0 { is_shared(queue) } else { Error::Stalled };
     let mut consumers = Vec::new();
     loop {
         let tag = format!("{} #{}", process_name(), consumers.len());
@@ -194,17 +225,21 @@ async fn read_queue(connection: &Connection, queue: &Queue, tail: &mut Tail) -> 
         let mut consumer = channel.consume(how).await?;
         for _ in 0..READ_PER_CONSUMER {
             let delivery =
-                Timeout::wait(connection, consumer.next()).await.ok_or(Error::Stalled)??;
+                Timeout::wait(connection, consumer.next()).await.ok_or_else(silent)??;
             if delivery.body == end {
                 let (_, count) = channel.measure(name).await?;
                 channel.ack(delivery.tag).await?;
                 channel.close().await;
-                let was_alone = unread == 0 && count as usize == consumers.len() + 1;
-                return if was_alone { Ok(()) } else { Err(shared().into()) };
+                let has_all = unread == 0 && count == others + consumers.len() as u32 + 1;
+                return if has_all { Ok(others) } else { Err(is_shared(queue)) };
             }
             unread = unread.saturating_sub(1);
             tail.add(&delivery.body)?;
         }
         consumers.push(consumer);
     }
+}
+
+fn is_shared(Queue { name, .. }: &Queue) -> Error {
+    Error::SharedTail(name.clone())
 }

@@ -24,6 +24,8 @@ const POLICY: Retention = Retention {
     min_churn_bytes: 20_000,
     max_churn_bytes: 40_000,
     tail_seconds: 4,
+    light_tail_bytes: 0,
+    journal_bytes: u64::MAX,
 };
 const TIMEOUT: Span = Span::seconds(3);
 
