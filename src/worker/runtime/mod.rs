@@ -144,7 +144,7 @@ impl Runtime {
                 return Ok(());
             }
             tokio::select! {
-                news = self.source.next() => news?,
+                news = self.source.next(&self.worker) => news?,
                 Some(replies) = self.calls.replies.recv() => {
                     replies.into_iter().try_for_each(|reply| self.on_reply(reply))?;
                 }
@@ -228,9 +228,9 @@ impl Runtime {
 
 impl Source {
     /// Waits until it may have something to ask for. Safe to cancel.
-    async fn next(&mut self) -> Result<(), Error> {
+    async fn next(&mut self, worker: &Worker) -> Result<(), Error> {
         match self {
-            Source::Leader(taking) => taking.binding().await,
+            Source::Leader(taking) => taking.binding(worker).await,
             Source::Queue(consuming) => {
                 consuming.deliveries.arrival().await;
                 Ok(())

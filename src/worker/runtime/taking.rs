@@ -38,8 +38,8 @@ pub(super) struct Taking {
 
 enum State {
     Unbound,
-    /// It binds, or pauses after a refusal.
-    Waiting(BoxFuture<'static, Result<(), Error>>),
+    /// It binds, or pauses after a refusal. It gives whether it has bound.
+    Waiting(BoxFuture<'static, Result<bool, Error>>),
     Ready,
     Open,
     Withdrawn,
@@ -72,9 +72,8 @@ impl Taking {
                 self.state = State::Withdrawn;
             }
             State::Unbound if !slots.is_closing => {
-                let is_first = !std::mem::replace(&mut self.has_been_bound, true);
                 let (client, kind) = (worker.client.with_no_timeout(), worker.kind.clone());
-                self.state = State::Waiting(bind(client, kind, slots.all, is_first).boxed());
+                self.state = State::Waiting(bind(client, kind).boxed());
             }
             State::Ready => {
                 let free = slots.free().min(limits::TAKEN_RUNS as usize);
@@ -89,11 +88,14 @@ impl Taking {
     }
 
     /// Completes when it may ask again. Safe to cancel.
-    pub async fn binding(&mut self) -> Result<(), Error> {
+    pub async fn binding(&mut self, worker: &Worker) -> Result<(), Error> {
         let State::Waiting(waiting) = &mut self.state else { return pending().await };
         let bound = waiting.await;
         self.state = State::Ready;
-        bound
+        if bound? && !std::mem::replace(&mut self.has_been_bound, true) {
+            info!(worker = worker.kind, concurrency = worker.concurrency, "working");
+        }
+        Ok(())
     }
 
     pub fn on_answer(&mut self, answer: Answer) -> Result<(), Error> {
@@ -102,9 +104,7 @@ impl Taking {
         match answer.code {
             None => {}
             Some(ErrorCode::NotBound) => self.state = State::Unbound,
-            Some(ErrorCode::Full) => {
-                self.state = State::Waiting(sleep(ASK_AGAIN_AFTER).map(Ok).boxed())
-            }
+            Some(ErrorCode::Full) => self.state = State::Waiting(pause().boxed()),
             Some(_) => return Err(Error::unexpected(answer)),
         }
         Ok(())
@@ -133,32 +133,23 @@ impl Taking {
     }
 }
 
-/// It fails only for what trying again cannot cure.
-async fn bind(
-    client: Client,
-    kind: String,
-    concurrency: usize,
-    is_first: bool,
-) -> Result<(), Error> {
+/// Returns whether it is bound. If not, the next `take` says why, as for an older coordinator.
+async fn bind(client: Client, kind: String) -> Result<bool, Error> {
+    let (mut binding, mut patience) = (client.bind(&kind).boxed(), WARN_AFTER);
     loop {
-        let (mut binding, mut patience) = (client.bind(&kind).boxed(), WARN_AFTER);
-        let bound = loop {
-            match timeout(patience, &mut binding).await {
-                Ok(bound) => break bound,
-                Err(_) => {
-                    warn!("waiting for a coordinator in the namespace `{}`", client.namespace())
-                }
+        match timeout(patience, &mut binding).await {
+            Ok(Err(Error::Broker(cause))) => {
+                debug!("{cause}; trying again");
+                return pause().await;
             }
-            patience = WARN_EVERY;
-        };
-        match bound {
-            Ok(()) if is_first => {
-                info!(worker = kind, concurrency, "working");
-                return Ok(());
-            }
-            Err(Error::Broker(cause)) => debug!("{cause}; trying again"),
-            ended => return ended,
+            Ok(bound) => return bound.map(|()| true),
+            Err(_) => warn!("waiting for a coordinator in the namespace `{}`", client.namespace()),
         }
-        sleep(ASK_AGAIN_AFTER).await;
+        patience = WARN_EVERY;
     }
+}
+
+async fn pause() -> Result<bool, Error> {
+    sleep(ASK_AGAIN_AFTER).await;
+    Ok(false)
 }
