@@ -1,4 +1,4 @@
-//! URLs that wait behind their hosts' limits, beside the same on the last release.
+//! URLs that wait behind their hosts' limits, beside the same on the first release.
 
 use std::{
     ops::Range,
@@ -18,6 +18,7 @@ use crate::{
 };
 
 const HOSTS: usize = 10_000;
+const RELEASE: &str = "e34fd05";
 /// The release takes 6 GB for this many millions, and so does its standby.
 const RELEASE_HOLDS: usize = 10;
 
@@ -35,7 +36,7 @@ struct Figures {
 pub async fn urls(millions: &[usize], targets: &mut Targets) {
     let ours = measure(THIS_BUILD, millions, Some(targets)).await;
     let fitting: Vec<usize> = millions.iter().copied().filter(|it| *it <= RELEASE_HOLDS).collect();
-    let released = measure(&released_binary(), &fitting, None).await;
+    let released = measure(&released_binary(RELEASE), &fitting, None).await;
     for (at, (million, it)) in millions.iter().zip(&ours).enumerate() {
         let beside = |figure: fn(&Figures) -> f64| {
             let ratio = |old| format!(", {:.3} times the release's", figure(it) / figure(old));

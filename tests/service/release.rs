@@ -1,4 +1,4 @@
-//! What the first release's own binary stored opens whole. `tests/upgrade` had it write these.
+//! What each release's own binary stored opens whole. `tests/upgrade` had it write these.
 
 use std::fs;
 
@@ -6,13 +6,18 @@ use serde_json::Value;
 
 use crate::support::{Warren, shared_node};
 
-const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/release-1");
-const KEEP_DEAD: &[&str] = &["--dead-for", "32000d"];
+/// Each one's folder, and the namespace of its journal.
+const RELEASES: [(&str, &str); 2] = [("release-1", "fixture"), ("release-2", "release-2")];
+const FLAGS: &[&str] = &["--dead-for", "32000d", "--allow-queue", "gated"];
+
+fn path(release: &str, file: &str) -> String {
+    format!("{}/tests/fixtures/{release}/{file}", env!("CARGO_MANIFEST_DIR"))
+}
 
 /// An export of the namespace says all that the release's did.
-fn assert_is_whole(warren: &Warren) {
+fn assert_is_whole(warren: &Warren, release: &str) {
     let ours = warren.run(&["export"]).success().json();
-    let released = fs::read_to_string(format!("{FOLDER}/export.jsonl")).unwrap();
+    let released = fs::read_to_string(path(release, "export.jsonl")).unwrap();
     let lines: Vec<Value> = released.lines().map(|it| serde_json::from_str(it).unwrap()).collect();
     assert!(lines.len() > 70);
     for line in &lines[1..] {
@@ -32,37 +37,41 @@ fn has_all_of(ours: &Value, released: &Value) -> bool {
 
 #[test]
 fn its_journal_opens_whole_and_keeps_the_order_of_held_jobs() {
-    let warren = Warren::at(&shared_node().url(), "fixture");
-    let (caller, stream) = (warren.caller(), [("x-queue-type", crate::text("stream"))]);
-    caller.declare(&warren.name("journal"), crate::table(stream));
-    for record in fs::read_to_string(format!("{FOLDER}/journal.hex")).unwrap().lines() {
-        let record = hex::decode(record).unwrap();
-        caller.publish("", &warren.name("journal"), &record, Default::default());
-    }
-    warren.serve(KEEP_DEAD).kill();
-    warren.serve(KEEP_DEAD);
-    assert_is_whole(&warren);
+    for (release, namespace) in RELEASES {
+        let warren = Warren::at(&shared_node().url(), namespace);
+        let (caller, stream) = (warren.caller(), [("x-queue-type", crate::text("stream"))]);
+        caller.declare(&warren.name("journal"), crate::table(stream));
+        for record in fs::read_to_string(path(release, "journal.hex")).unwrap().lines() {
+            let record = hex::decode(record).unwrap();
+            caller.publish("", &warren.name("journal"), &record, Default::default());
+        }
+        warren.serve(FLAGS).kill();
+        warren.serve(FLAGS);
+        assert_is_whole(&warren, release);
 
-    let worker = caller.work_as("crawler", 1);
-    warren.run(&["resume", "paused.example"]).success();
-    for number in (2..60).step_by(3) {
-        let run = worker.begin();
-        assert_eq!(run.job["url"], format!("https://paused.example/held/{number}"));
-        worker.report(&run, "done", serde_json::json!({}));
+        let worker = caller.work_as("crawler", 1);
+        warren.run(&["resume", "paused.example"]).success();
+        for number in (2..60).step_by(3) {
+            let run = worker.begin();
+            assert_eq!(run.job["url"], format!("https://paused.example/held/{number}"));
+            worker.report(&run, "done", serde_json::json!({}));
+        }
     }
 }
 
 #[test]
 fn its_export_and_its_archive_open_whole() {
-    let warren = Warren::new();
-    warren.serve(KEEP_DEAD);
-    warren.run(&["import", "--file", &format!("{FOLDER}/export.jsonl")]).success();
-    assert_is_whole(&warren);
+    for (release, _) in RELEASES {
+        let warren = Warren::new();
+        warren.serve(FLAGS);
+        warren.run(&["import", "--file", &path(release, "export.jsonl")]).success();
+        assert_is_whole(&warren, release);
 
-    warren.run(&["submit", "--file", &format!("{FOLDER}/archive.jsonl.gz")]).success();
-    let run = warren.caller().work_as("crawler", 1).begin();
-    assert_eq!(
-        (&run.job["url"], &run.job["payload"]["id"]),
-        (&"archived".into(), &u64::MAX.into())
-    );
+        warren.run(&["submit", "--file", &path(release, "archive.jsonl.gz")]).success();
+        let run = warren.caller().work_as("crawler", 1).begin();
+        assert_eq!(
+            (&run.job["url"], &run.job["payload"]["id"]),
+            (&"archived".into(), &u64::MAX.into())
+        );
+    }
 }

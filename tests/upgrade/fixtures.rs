@@ -5,17 +5,20 @@ use std::{fs, path::Path};
 use serde_json::{Value, json};
 
 use crate::{
-    spawn_released,
     support::{Scratch, Warren, job, shared_node, with},
+    version::Version,
 };
 
 const LONG: &str = "32000d";
 
-pub fn write(folder: &Path) {
+/// The namespace is named as the folder is.
+pub fn write(release: &Version, folder: &Path) {
+    let namespace = folder.file_name().unwrap().to_str().unwrap();
     let (warren, scratch) =
-        (Warren::at(&shared_node().url(), "fixture"), Scratch::create().unwrap());
-    let run = |arguments: &[&str]| spawn_released(&warren, arguments).feed("").wait().success();
-    let coordinator = spawn_released(&warren, &["serve", "--dead-for", LONG]);
+        (Warren::at(&shared_node().url(), namespace), Scratch::create().unwrap());
+    let run = |arguments: &[&str]| release.spawn(&warren, arguments).feed("").wait().success();
+    let coordinator =
+        release.spawn(&warren, &["serve", "--dead-for", LONG, "--allow-queue", "gated"]);
     coordinator.await_log("leading");
     let caller = warren.caller().work_as("crawler", 1);
     let end = |url, op, report| {
@@ -35,6 +38,10 @@ pub fn write(folder: &Path) {
         "ok",
         json!({"op": "limit", "lane": "slow.example", "rate": 0.5, "concurrency": 2}),
     );
+    run(&["limit", "line.example", "--ordered", "--weight", "3", "--burst", "2", "--rate", "1"]);
+    run(&["gate", "add", "mail", "--to-queue", "gated"]);
+    run(&["pause", "--worker", "mailer"]);
+    run(&["submit", "--worker", "mailer", "--lane", "line.example", "first", "second"]);
     let pages = |name: &str, count: i64| -> Vec<Value> {
         let options = |number| json!({"priority": number % 3 - 1, "payload": {"é": number}});
         let page = |number| job(&format!("https://paused.example/{name}/{number}"));

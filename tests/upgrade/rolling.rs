@@ -1,70 +1,75 @@
-//! A rolling upgrade, while the release's producers and workers run on.
+//! A rolling upgrade, while a release's producers and workers run on.
 
-use std::{fs, path::Path, process::Command};
+use std::collections::BTreeSet;
 
 use serde_json::json;
 
 use crate::{
-    spawn_released,
-    support::{Scratch, Warren, eventually, released_binary},
+    support::{Warren, eventually},
+    version::{Version, Worker},
 };
 
-/// From each producer.
-const JOBS: usize = 1_000;
+/// From each producer in Python or Node.
+const JOBS: usize = 600;
 
-pub fn upgrade() {
-    let (warren, scratch) = (Warren::new(), Scratch::create().unwrap());
-    let (python, ran) = (install_released_package(), scratch.path.join("ran"));
-    let leader = spawn_released(&warren, &["serve"]);
+pub fn upgrade(commit: &str) {
+    let (old, new, warren) = (Version::released(commit), Version::current(), Warren::new());
+    old.install_packages();
+    new.install_packages();
+    let leader = old.spawn(&warren, &["serve"]);
     leader.await_log("leading");
     let caller = warren.caller();
-    caller.expect("ok", json!({"op": "limit", "lane": "*", "rate": 10}));
+    for lane in 0..4 {
+        caller.expect("ok", json!({"op": "limit", "lane": format!("{lane}.example"), "rate": 10}));
+    }
     let standby = warren.spawn(&["serve"]);
     standby.await_log("standing by");
-    let forgotten = spawn_released(&warren, &["serve"]);
+    let forgotten = old.spawn(&warren, &["serve"]);
     forgotten.await_log("standing by");
 
-    let note = format!("echo \"$WARRENER_URL\" >> {}", ran.display());
-    spawn_released(&warren, &["work", "--worker", "rust", "--", "sh", "-c", &note]);
-    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/upgrade/released.py");
-    let in_python = warren.launch(warren.program(python).arg(script).arg(JOBS.to_string()));
-    let urls: String = (0..JOBS).map(|n| format!("https://{}.example/rust/{n}\n", n % 5)).collect();
+    let too_early = warren.run(&["work", "--", "true"]);
+    assert!(too_early.stderr.contains("upgrade the coordinators first"), "{too_early:?}");
+
+    let kinds = old.kinds();
+    let old_workers = old.work(&warren, &kinds, JOBS);
+    let mut submitted = JOBS * (kinds.len() - 1);
+    // The release's command submits jobs with no lane, until each of these workers has run more.
+    let mut keep_busy = |workers: &[Worker]| {
+        for worker in workers {
+            let goal = worker.runs().len() + 50;
+            eventually(&format!("the worker of {} runs jobs", worker.kind), || {
+                let urls: String = (submitted..).take(20).map(|n| format!("job:{n}\n")).collect();
+                let submit = ["submit", "--worker", worker.kind, "--file", "-"];
+                old.spawn(&warren, &submit).feed(urls).wait().success();
+                submitted += 20;
+                let last = json!({"worker": worker.kind, "url": format!("job:{}", submitted - 1)});
+                caller.await_state(&last, "done");
+                worker.runs().len() >= goal
+            });
+        }
+    };
     let done = || caller.call(json!({"op": "stats"}))["states"]["done"].as_u64().unwrap() as usize;
-    eventually("jobs run", || done() > 100);
-    let submit = spawn_released(&warren, &["submit", "--worker", "rust", "--file", "-"]);
-    submit.feed(urls);
-    eventually("more jobs run", || done() > 300);
+    keep_busy(&old_workers);
 
     leader.terminate();
     standby.await_log("leading");
     let done_before = done();
     let ended = forgotten.wait();
     assert!(ended.code == Some(1) && ended.stderr.contains("upgrade"), "{ended:?}");
-    submit.wait().success();
-    eventually("every job is done", || done() == 2 * JOBS);
+    keep_busy(&old_workers);
 
-    let runs = fs::read_to_string(&ran).unwrap() + &in_python.stdout();
-    let mut runs: Vec<_> = runs.lines().collect();
-    assert_eq!(runs.len(), 2 * JOBS);
-    runs.sort_unstable();
-    runs.dedup();
-    assert_eq!(runs.len(), 2 * JOBS);
-    println!("{} jobs ran once each, {done_before} of them before the upgrade", runs.len());
-}
+    let new_workers = new.work(&warren, &kinds, 0);
+    keep_busy(&new_workers);
+    for worker in &new_workers {
+        worker.process.terminate();
+        worker.process.wait().success();
+    }
+    keep_busy(&old_workers);
+    eventually("every job is done", || done() == submitted);
 
-/// Returns the Python that has it.
-fn install_released_package() -> String {
-    let binary = released_binary();
-    let folder = Path::new(&binary).parent().unwrap().to_str().unwrap();
-    let python = format!("{folder}/venv/bin/python");
-    let run = |command: &mut Command| assert!(command.status().unwrap().success());
-    run(Command::new("python3").args(["-m", "venv", &format!("{folder}/venv")]));
-    run(Command::new(&python).args([
-        "-m",
-        "pip",
-        "install",
-        "-q",
-        &format!("{folder}/source/clients/python"),
-    ]));
-    python
+    let runs = Vec::from_iter(old_workers.iter().chain(&new_workers).map(Worker::runs));
+    let (counts, runs) = (Vec::from_iter(runs.iter().map(Vec::len)), runs.concat());
+    assert_eq!((runs.len(), BTreeSet::from_iter(&runs).len()), (submitted, submitted));
+    println!("{commit}: {submitted} jobs ran once each, {done_before} of them before the upgrade");
+    println!("  runs by the old workers of {kinds:?}, and by the new: {counts:?}");
 }

@@ -1,26 +1,28 @@
-"""Run with the last release's package: works the kind `python`, and submits jobs of both kinds."""
+"""Works the kind `python`, and submits as many jobs as it is told to, of every kind."""
 
 import asyncio
 import sys
 
 from warrener import Client, Job, Worker
 
+COUNT, *KINDS = sys.argv[1:]
+
 
 async def handle(run):
     print(run.url, flush=True)
 
 
-async def produce(client, count):
-    for number in range(count):
+async def produce(client):
+    for number in range(int(COUNT)):
         url = f"https://{number % 5}.example/python/{number}"
-        await client.submit(Job(url, worker=["python", "rust"][number % 2]))
+        await client.submit(Job(url, worker=KINDS[number % len(KINDS)]))
         await asyncio.sleep(0.02)
 
 
 async def main():
     async with await Client.connect() as client:
         worker = Worker(client, "python", concurrency=4)
-        await asyncio.gather(worker.run(handle), produce(client, int(sys.argv[1])))
+        await asyncio.gather(worker.run(handle), produce(client))
 
 
 asyncio.run(main())
