@@ -94,6 +94,7 @@ async fn a_call_that_would_spoil_its_batch_fails_alone() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_list_may_be_longer_and_larger_than_any_message() {
     let (_warren, client) = serving().await;
+    let client = client.with_timeout(crate::support::PATIENCE);
     let heavy = |job: Job| job.payload("x".repeat(200 << 10)).unwrap();
     let mut jobs: Vec<_> = numbered("heavy", 25).into_iter().map(heavy).collect();
     jobs.extend((0..10_500).map(|n| Job::new(format!("light:{}", n % 500))));

@@ -6,11 +6,11 @@ use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::{TcpListener, TcpStream},
 };
-use warrener::{Client, Error, State, Verdict, Worker};
+use warrener::{Client, Error, State, Verdict};
 
 use crate::{
     SECOND, builder, connect,
-    puppet::Puppet,
+    puppet::Source,
     serving, soon, state,
     support::{Port, Proxy, Warren, eventually_some, shared_node},
 };
@@ -103,7 +103,7 @@ async fn the_broker_shows_names_and_heartbeats() {
     let usual = builder(&warren, &warren.url).name("usual").connect().await.unwrap();
     let brisk = builder(&warren, &warren.url).name("brisk").heartbeat(3 * SECOND);
     let _brisk = brisk.connect().await.unwrap();
-    let _worker = Puppet::of(Worker::new(&usual, "default"));
+    let _worker = Source::Queue.puppet(&usual, 1).await;
     let row =
         |table: &str, text: &str| table.lines().find(|row| row.contains(text)).map(str::to_owned);
 

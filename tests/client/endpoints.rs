@@ -5,7 +5,7 @@ use std::{fs, path::PathBuf, time::Duration};
 use axum::response::IntoResponse;
 use serde_json::json;
 use standardwebhooks::Webhook;
-use warrener::{Client, Job, State};
+use warrener::{Client, Job, Limit, State};
 
 use crate::{
     await_state, connect,
@@ -125,6 +125,8 @@ async fn a_410_keeps_the_lanes_jobs_until_it_is_resumed_with_a_new_url() {
     }
     let lanes = sender.warren.run(&["--json", "lanes"]).success().stdout;
     assert!(lanes.contains("410 Gone"), "{lanes}");
+    sender.client.submit(event(3).worker("mail")).await.unwrap();
+    assert_eq!(sender.client.take("mail", 1).await.unwrap().len(), 1, "other kinds go on");
 
     sender.save(&format!("url = '{}'", site.url("/new")));
     sender.client.resume(LANE).await.unwrap();
@@ -150,4 +152,45 @@ async fn no_secret_reaches_a_failure_or_a_log_though_the_receiver_repeats_it() {
     sender.worker.terminate();
     let log = sender.worker.wait().stderr;
     assert!(log.contains("Cannot POST") && !log.contains("hunter2"), "{log}");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_deploy_at_the_receiver_loses_no_event_and_changes_no_order() {
+    let site = Site::new(|visit| match visit.earlier {
+        0 => status(401).into_response(),
+        1 => status(404).into_response(),
+        2..8 => (status(307), [("location", "/")]).into_response(),
+        _ => ().into_response(),
+    });
+    let site = site.await;
+    let sender = Sender::start(&format!("url = '{}'", site.url("/"))).await;
+    sender.client.limit(LANE, Limit::new().ordered(true)).await.unwrap();
+    let events = [1, 2].map(|n| event(n).attempts(4).payload(json!({"body": [n]})).unwrap());
+    sender.client.submit_all(&events).await.unwrap();
+    output(&sender.client, &events[1]).await;
+    let bodies = Vec::from_iter(site.visits().into_iter().map(|visit| visit.body));
+    assert_eq!(bodies, [vec!["[1]"; 9], vec!["[2]"]].concat());
+}
+
+/// With the default backoff, those attempts outlast a day.
+#[tokio::test(flavor = "multi_thread")]
+async fn an_event_that_sets_no_attempts_gets_fifty_unless_its_content_is_refused() {
+    let site = Site::new(|it| status(if it.body == "bad" { 422 } else { 500 }).into_response());
+    let site = site.await;
+    let sender = Sender::start(&format!("url = '{}'", site.url("/"))).await;
+    for (body, attempts) in [("good", 50), ("bad", 1)] {
+        let job = Job::new(body).lane(LANE).backoff(Duration::ZERO);
+        give_up(&sender.client, job.payload(json!({"body": body})).unwrap()).await;
+        assert_eq!(site.visits().iter().filter(|visit| visit.body == body).count(), attempts);
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_job_whose_lane_is_misspelt_is_not_sent_unsigned() {
+    let site = Site::new(|_| ().into_response()).await;
+    let sender = Sender::start(&format!("secrets = ['{OLD}']")).await;
+    let misspelt = event(1).lane("costumer:7").payload(json!({"url": site.url("/")})).unwrap();
+    let error = give_up(&sender.client, misspelt).await;
+    assert!(error.contains("the lane `costumer:7` is not in the endpoints file"), "{error}");
+    assert!(site.visits().is_empty());
 }

@@ -1,6 +1,6 @@
 //! Workers that die, freeze, lose their connection, or outlast the broker's patience.
 
-use std::{fs, sync::Arc};
+use std::{fs, sync::Arc, time::SystemTime};
 
 use serde_json::json;
 use tokio::time::sleep;
@@ -8,7 +8,7 @@ use warrener::{Client, ErrorCode, Job, Outcome, State, Stop, Worker};
 
 use crate::{
     HOUR, SECOND, await_state, builder, connect, epitaph, numbered, output,
-    puppet::Puppet,
+    puppet::{Puppet, Source},
     serving, soon, state,
     support::{Node, Proxy, Scratch, Warren, eventually, eventually_async, shared_node},
 };
@@ -20,7 +20,7 @@ async fn jobs_that_outlast_the_ack_timeout_run_once() {
     let warren = Warren::on(&node);
     warren.serve(&[]);
     let client = connect(&warren).await;
-    let mut worker = Puppet::with_slots(&client, 4);
+    let mut worker = Source::Queue.puppet(&client, 4).await;
     client.submit_all([Job::new("long"), Job::new("delayed").delay(6 * SECOND)]).await.unwrap();
 
     let long = worker.next().await;
@@ -39,16 +39,17 @@ async fn jobs_that_outlast_the_ack_timeout_run_once() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_long_job_is_acked_early_and_still_outlives_its_worker() {
-    let (warren, client) = serving().await;
-    let doomed = warren.spawn(&["work", "--", "sleep", "600"]);
+    let ((warren, client), proxy) = (serving().await, Proxy::to(shared_node().port()));
+    let remote = builder(&warren, &proxy.url()).connect().await.unwrap();
+    let mut doomed = Source::Queue.puppet(&remote, 1).await;
     client.submit("a").await.unwrap();
-    await_state(&client, "a", State::Running).await;
+    let _running = doomed.next().await;
     sleep(30 * SECOND).await;
     let empty = format!("{}\t0\n", warren.name("work.default"));
     eventually("the broker has let go of it", || {
         shared_node().ctl(&["list_queues", "name", "messages"]).is_ok_and(|it| it.contains(&empty))
     });
-    doomed.kill();
+    proxy.refuse();
     assert_eq!(Puppet::with_slots(&client, 1).next().await.job.crashes(), 1);
 }
 
@@ -66,7 +67,7 @@ async fn a_start_that_is_told_full_asks_again() {
     let (before, queue) = (errors(), client.declare("default").await.unwrap());
 
     producer.publish("", &queue, br#"{"url":"a"}"#, Default::default());
-    let mut worker = Puppet::with_slots(&client, 1);
+    let mut worker = Source::Queue.puppet(&client, 1).await;
     eventually("it has been refused twice", || errors() >= before + 2);
     client.cancel(&ballast[0]).await.unwrap();
     assert_eq!(worker.next().await.job.url(), "a");
@@ -149,18 +150,18 @@ async fn waiting_to_run_alone_spends_none_of_a_jobs_run_for() {
     quarantine(&warren, &client, Job::new("suspect").run_for(HOUR)).await;
     let mut worker = Puppet::with_slots(&client, 4);
     client.submit("before").await.unwrap();
-    let (before, caller) = (worker.next().await, warren.caller());
+    let before = worker.next().await;
     client.resume("quarantine").await.unwrap();
-    eventually("it has been started once more", || caller.overview()["totals"]["started"] == 4);
-    await_state(&client, "suspect", State::Queued).await;
+    await_state(&client, "suspect", State::Running).await;
+    sleep(SECOND / 10).await;
     assert!(worker.is_quiet());
 
+    let earliest_end = SystemTime::now() + HOUR - SECOND / 100;
     before.done();
     let suspect = worker.next().await;
     assert_eq!((suspect.job.url(), suspect.job.attempt()), ("suspect", 1));
-    suspect.done();
-    client.submit_all(["one", "two"]).await.unwrap();
-    let _together = [worker.next().await, worker.next().await];
+    let has_it_all = async || client.inspect("suspect").await.unwrap().until > Some(earliest_end);
+    eventually_async("its whole `run_for` is left", has_it_all).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -176,24 +177,26 @@ async fn run_for_ends_a_hung_handler_after_a_lost_connection_too() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_job_that_has_outlived_two_workers_runs_alone() {
-    let (warren, client) = serving().await;
-    quarantine(&warren, &client, Job::new("suspect")).await;
-    let mut worker = Puppet::with_slots(&client, 4);
-    client.submit("before").await.unwrap();
-    let before = worker.next().await;
-    client.resume("quarantine").await.unwrap();
-    await_state(&client, "suspect", State::Running).await;
-    client.submit("after").await.unwrap();
-    let mut other = Puppet::with_slots(&client, 1);
-    assert_eq!(other.next().await.job.url(), "after");
-    assert!(worker.is_quiet());
+    for source in Source::BOTH {
+        let (warren, client) = serving().await;
+        quarantine(&warren, &client, Job::new("suspect")).await;
+        let mut worker = source.puppet(&client, 4).await;
+        client.submit("before").await.unwrap();
+        let before = worker.next().await;
+        client.resume("quarantine").await.unwrap();
+        await_state(&client, "suspect", State::Running).await;
+        client.submit("after").await.unwrap();
+        let mut other = source.puppet(&client, 1).await;
+        assert_eq!(other.next().await.job.url(), "after");
+        assert!(worker.is_quiet());
 
-    before.done();
-    let suspect = worker.next().await;
-    assert_eq!((suspect.job.url(), suspect.job.crashes()), ("suspect", 2));
-    suspect.done();
-    client.submit_all(["one", "two"]).await.unwrap();
-    let _together = [worker.next().await, worker.next().await];
+        before.done();
+        let suspect = worker.next().await;
+        assert_eq!((suspect.job.url(), suspect.job.crashes()), ("suspect", 2));
+        suspect.done();
+        client.submit_all(["one", "two"]).await.unwrap();
+        let _together = [worker.next().await, worker.next().await];
+    }
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -219,7 +222,7 @@ async fn no_old_delivery_is_acked_on_a_new_channel() {
     let (warren, proxy) = (Warren::new(), Proxy::to(shared_node().port()));
     let (coordinator, client) = (warren.serve(&[]), connect(&warren).await);
     let remote = builder(&warren, &proxy.url()).connect().await.unwrap();
-    let mut worker = Puppet::with_slots(&remote, 2);
+    let mut worker = Source::Queue.puppet(&remote, 2).await;
     client.submit("old").await.unwrap();
     let old = worker.next().await;
     proxy.refuse();

@@ -198,7 +198,7 @@ async fn endless_bodies_and_redirects_are_cut_short() {
         assert!(result.to_string().len() > 50_000);
     }
     assert!(give_up(&client, twice(site.url("/loop"))).await.contains("more than 5 redirects"));
-    assert_eq!(site.visits_to("/loop").len(), 6);
+    assert_eq!(site.visits_to("/loop").len(), 2 * 6, "a loop may be mended, so it is retried");
 }
 
 #[tokio::test(flavor = "multi_thread")]

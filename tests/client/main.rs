@@ -13,11 +13,13 @@ mod flows;
 mod http;
 mod jobs;
 mod lanes;
+mod once;
 mod program;
 mod puppet;
 mod site;
 mod speed;
 mod stopping;
+mod take;
 mod worker;
 
 use std::time::Duration;

@@ -20,6 +20,30 @@ pub struct Turn {
     ending: oneshot::Sender<Result<Outcome, Failure>>,
 }
 
+/// Where a worker gets its jobs.
+#[derive(Clone, Copy)]
+pub enum Source {
+    Leader,
+    Queue,
+}
+
+impl Source {
+    pub const BOTH: [Source; 2] = [Source::Leader, Source::Queue];
+
+    /// Works the kind `default`.
+    pub async fn worker(self, client: &Client, concurrency: usize) -> Worker {
+        let worker = Worker::new(client, "default").concurrency(concurrency);
+        match self {
+            Source::Leader => worker,
+            Source::Queue => worker.queue(client.declare("default").await.unwrap()),
+        }
+    }
+
+    pub async fn puppet(self, client: &Client, concurrency: usize) -> Puppet {
+        Puppet::of(self.worker(client, concurrency).await)
+    }
+}
+
 impl Puppet {
     /// Works the kind `default`.
     pub fn with_slots(client: &Client, concurrency: usize) -> Puppet {

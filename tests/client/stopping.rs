@@ -4,7 +4,7 @@ use warrener::{Client, Job, State, Worker};
 
 use crate::{
     HOUR, SECOND, await_state, connect, output,
-    puppet::Puppet,
+    puppet::{Puppet, Source},
     serving, state,
     support::{Scratch, Warren, eventually},
 };
@@ -17,18 +17,20 @@ async fn assert_given_back(client: &Client, url: &str) {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn closing_takes_no_more_jobs_and_waits_for_the_running() {
-    let (_warren, client) = serving().await;
-    let mut worker = Puppet::of(Worker::new(&client, "default").concurrency(2).close_for(HOUR));
-    client.submit("running").await.unwrap();
-    let running = worker.next().await;
+    for source in Source::BOTH {
+        let (_warren, client) = serving().await;
+        let mut worker = Puppet::of(source.worker(&client, 2).await.close_for(HOUR));
+        client.submit("running").await.unwrap();
+        let running = worker.next().await;
 
-    worker.stop.close();
-    client.submit("late").await.unwrap();
-    assert_given_back(&client, "late").await;
-    assert!(!worker.task.is_finished() && !running.job.is_revoked());
-    running.done();
-    worker.stopped().await;
-    assert_eq!(state(&client, "running").await, State::Done);
+        worker.stop.close();
+        client.submit("late").await.unwrap();
+        assert_given_back(&client, "late").await;
+        assert!(!worker.task.is_finished() && !running.job.is_revoked());
+        running.done();
+        worker.stopped().await;
+        assert_eq!(state(&client, "running").await, State::Done);
+    }
 }
 
 #[tokio::test(flavor = "multi_thread")]

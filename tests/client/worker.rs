@@ -12,7 +12,7 @@ use warrener::{Error, Failure, Job, Outcome, State, Stop, Verdict, Worker};
 
 use crate::{
     HOUR, SECOND, await_state, connect, epitaph, numbered, output,
-    puppet::Puppet,
+    puppet::{Puppet, Source},
     serving, soon, state,
     support::{Warren, eventually},
 };
@@ -59,34 +59,38 @@ async fn an_outcome_may_shorten_freshness_or_give_the_job_back() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn as_many_jobs_run_as_there_are_slots_and_the_rest_are_left_to_others() {
-    let (_warren, client) = serving().await;
-    client.submit_all(numbered("a", 5)).await.unwrap();
-    let mut busy = Puppet::with_slots(&client, 3);
-    let running = [busy.next().await, busy.next().await, busy.next().await];
-    let mut idle = Puppet::with_slots(&client, 3);
-    idle.next().await.done();
-    idle.next().await.done();
-    running.into_iter().for_each(|turn| turn.done());
-    busy.close().await;
-    idle.close().await;
+    for source in Source::BOTH {
+        let (_warren, client) = serving().await;
+        client.submit_all(numbered("a", 5)).await.unwrap();
+        let mut busy = source.puppet(&client, 3).await;
+        let running = [busy.next().await, busy.next().await, busy.next().await];
+        let mut idle = source.puppet(&client, 3).await;
+        idle.next().await.done();
+        idle.next().await.done();
+        running.into_iter().for_each(|turn| turn.done());
+        busy.close().await;
+        idle.close().await;
+    }
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn jobs_fetched_ahead_of_a_slow_one_are_given_back() {
-    let (_warren, client) = serving().await;
-    let mut first = Puppet::with_slots(&client, 1);
-    client.submit_all(numbered("a", 53)).await.unwrap();
-    for _ in 0..50 {
-        first.next().await.done();
+    for source in Source::BOTH {
+        let (_warren, client) = serving().await;
+        let mut first = source.puppet(&client, 1).await;
+        client.submit_all(numbered("a", 53)).await.unwrap();
+        for _ in 0..50 {
+            first.next().await.done();
+        }
+        let slow = first.next().await;
+        let mut second = source.puppet(&client, 1).await;
+        second.next().await.done();
+        second.next().await.done();
+        slow.done();
+        first.close().await;
+        second.close().await;
+        assert_eq!(client.stats().await.unwrap()[&State::Done], 53);
     }
-    let slow = first.next().await;
-    let mut second = Puppet::with_slots(&client, 1);
-    second.next().await.done();
-    second.next().await.done();
-    slow.done();
-    first.close().await;
-    second.close().await;
-    assert_eq!(client.stats().await.unwrap()[&State::Done], 53);
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -94,8 +98,8 @@ async fn two_workers_run_thousands_of_jobs_once_each_and_ack_them_all() {
     let (warren, client) = serving().await;
     let (stop, seen, jobs) = (Stop::new(), Arc::new(Mutex::new(Vec::new())), numbered("a", 3_000));
     let mut workers = Vec::new();
-    for _ in 0..2 {
-        let worker = Worker::new(&connect(&warren).await, "default").concurrency(32);
+    for source in Source::BOTH {
+        let worker = source.worker(&connect(&warren).await, 32).await;
         let seen = seen.clone();
         workers.push(tokio::spawn(worker.stopped_by(&stop).run(move |job| {
             seen.lock().unwrap().push(job.key());
@@ -162,24 +166,26 @@ async fn a_revoked_handler_is_told_and_dropped_if_it_goes_on() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn unreadable_deliveries_are_set_aside_and_the_worker_goes_on() {
-    let (warren, client) = serving().await;
-    let (caller, queue) = (warren.caller(), client.declare("default").await.unwrap());
-    let deep = format!(r#"{{"url":"a","payload":{}{}}}"#, "[".repeat(99), "]".repeat(99));
-    let bodies: [&[u8]; 7] = [
-        b"\xff\xfe",
-        b"",
-        b"{\"url\":",
-        br#"["a", "", null, null, null, null, null]"#,
-        br#"{"link":"a"}"#,
-        br#"{"url":"a","attempts":"many"}"#,
-        deep.as_bytes(),
-    ];
-    bodies.iter().for_each(|body| caller.publish("", &queue, body, Default::default()));
-    client.submit("good").await.unwrap();
+    for source in Source::BOTH {
+        let (warren, client) = serving().await;
+        let (caller, queue) = (warren.caller(), client.declare("default").await.unwrap());
+        let deep = format!(r#"{{"url":"a","payload":{}{}}}"#, "[".repeat(99), "]".repeat(99));
+        let bodies: [&[u8]; 7] = [
+            b"\xff\xfe",
+            b"",
+            b"{\"url\":",
+            br#"["a", "", null, null, null, null, null]"#,
+            br#"{"link":"a"}"#,
+            br#"{"url":"a","attempts":"many"}"#,
+            deep.as_bytes(),
+        ];
+        bodies.iter().for_each(|body| caller.publish("", &queue, body, Default::default()));
+        client.submit("good").await.unwrap();
 
-    let mut worker = Puppet::with_slots(&client, 1);
-    assert_eq!(worker.next().await.job.url(), "good");
-    eventually("all are set aside", || caller.depth(&warren.name("rejected")) == Some(7));
+        let mut worker = source.puppet(&client, 1).await;
+        assert_eq!(worker.next().await.job.url(), "good");
+        eventually("all are set aside", || caller.depth(&warren.name("rejected")) == Some(7));
+    }
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -102,7 +102,7 @@ fn a_worker_is_kept_from_the_operators_exchange_and_the_journal() {
     assert_has(&lacking.stdout, "rabbitmqctl set_permissions -p / warrener-worker");
 
     // The operator's rights are enough for the commands that need the most.
-    assert_has(&operator.says("export --queued"), "a:1");
+    assert_has(&operator.says("export"), "a:1");
     let target = Warren::on(&node);
     target.serve(&[]);
     let to = format!("--to-amqp-url {} --to-namespace {}", target.url, target.namespace);
@@ -127,4 +127,22 @@ fn tls_options_are_refused_with_a_plain_url_unless_a_drain_goes_to_tls() {
     assert_eq!(source.says("submit a:1"), "1 accepted, 0 duplicate\n");
     let to = format!("--to-amqp-url {secure} --to-namespace {}", target.namespace);
     assert_eq!(source.json(&format!("drain --yes {to} {good}"))[0]["moved"], 1);
+}
+
+#[test]
+fn a_user_takes_only_the_jobs_of_a_kind_whose_queue_it_may_read() {
+    let node = guarded::node();
+    let owner = Warren::at(&node.url(), "kinds");
+    let mailer = Warren::at(&node.url_as("mailer", "mailer"), "kinds");
+    owner.serve(&[]);
+    owner.says("submit -w crawler secret:1");
+    owner.says("submit -w mail letter:1");
+
+    let (caller, take) = (mailer.caller(), |kind| json!({"op": "take", "worker": kind}));
+    caller.try_bind_to("mail").unwrap();
+    assert_eq!(caller.call(take("mail"))["runs"][0]["job"]["url"], "letter:1");
+    assert_has(&caller.try_bind_to("crawler").unwrap_err().to_string(), "ACCESS_REFUSED");
+    assert_eq!(caller.call(take("crawler"))["code"], "not_bound");
+    assert_has(&mailer.fails(1, "work --worker crawler -- true"), "kinds.work.crawler");
+    assert_eq!(caller.state(&job("secret:1")), "queued");
 }

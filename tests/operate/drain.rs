@@ -231,3 +231,33 @@ fn a_job_runs_at_a_target_that_has_an_older_ending_of_its_work() {
     assert_eq!(source.json(&to(&target))[0]["moved"], 1);
     assert_eq!(target.caller().work_as("crawler", 1).begin().job["url"], "a:1");
 }
+
+#[test]
+fn taken_jobs_and_a_kinds_pause_in_a_lane_move_by_export_and_by_drain() {
+    let (source, copy, target) = (Warren::serving(), Warren::serving(), Warren::serving());
+    let take = |taker: &Caller| {
+        taker.expect("ok", json!({"op": "take", "worker": "crawler"}))["runs"][0].take()
+    };
+    source.says("submit -w crawler --lane shop gone:1");
+    let taker = source.caller().bound_to("crawler");
+    let gone = take(&taker);
+    let pause = json!({"op": "throttled", "pause": "410 Gone", "kind_only": true});
+    taker.expect("ok", with(pause, json!({"key": gone["key"], "token": gone["token"]})));
+    source.says("submit -w crawler running:1 waiting:1");
+    take(&taker);
+
+    copy.piped("import --file -", source.says("export")).success();
+    assert_eq!(source.json(&format!("{} --wait 0", to(&target)))[0]["moved"], 3);
+    assert_eq!(taker.notice()["reason"], "drained");
+    for warren in [copy, target] {
+        let paused = format!("410 Gone; only in {}", warren.name("work.crawler"));
+        assert_has(&warren.says("lanes"), &paused);
+        let taker = warren.caller().bound_to("crawler");
+        let free = [take(&taker), take(&taker)];
+        let free = BTreeSet::from_iter(column(&free, "/job/url"));
+        assert_eq!(free, ["running:1", "waiting:1"].into());
+        assert_eq!(taker.state(&job("gone:1")), "held");
+        warren.says("resume shop");
+        assert_eq!(take(&taker)["job"]["url"], "gone:1");
+    }
+}

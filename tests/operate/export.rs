@@ -89,7 +89,7 @@ fn export_then_import_gives_equal_answers() {
     let before = answers(&source);
 
     let file = scratch.path.join("backup.jsonl.gz").display().to_string();
-    assert_eq!(source.sh(&format!("export --queued --file {file}")).success().stderr, "");
+    assert_eq!(source.sh(&format!("export --file {file}")).success().stderr, "");
     assert_eq!(target.says(&format!("import --file {file}")), "26 imported, 0 known\n");
     assert_eq!(answers(&target), before);
     assert_eq!(target.says(&format!("import --file {file}")), "0 imported, 26 known\n");
@@ -158,12 +158,14 @@ fn an_export_waits_for_prefetched_jobs_or_writes_no_file() {
 
 #[test]
 fn a_raw_job_is_exported_or_named() {
-    let source = Warren::serving();
-    let (caller, raw) = (source.caller(), json!({"raw": {"body": "aGk="}}));
-    caller.ask("submit", &with(job("https://a.test/"), raw.clone()), "accepted");
-    assert_eq!(exported_urls(&source.says("export")), ["https://a.test/"]);
-    caller.ask("submit", &with(json!({"url": "a:1"}), raw), "accepted");
-    assert_has(&await_refusal(&source, "--file -"), "A `raw` job without a lane");
+    let (fair, unfair) = (Warren::serving(), Warren::new());
+    unfair.serve(&["--no-fairness"]);
+    for source in [&fair, &unfair] {
+        let raw = with(job("a:1"), json!({"raw": {"body": "aGk="}}));
+        source.caller().ask("submit", &raw, "accepted");
+    }
+    assert_eq!(exported_urls(&fair.says("export")), ["a:1"]);
+    assert_has(&await_refusal(&unfair, "--file -"), "A `raw` job that only its queue has");
 }
 
 #[test]

@@ -9,7 +9,7 @@ use std::{
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use serde_json::{Value, json};
 
-use crate::support::{Node, Port, Scratch, Warren, users};
+use crate::support::{Node, Port, Scratch, Warren, users, with};
 
 static FILES: LazyLock<Scratch> = LazyLock::new(|| Scratch::create().unwrap());
 static TLS_PORT: LazyLock<Port> = LazyLock::new(|| Port::reserve().unwrap());
@@ -76,7 +76,8 @@ fn certify(name: &str, holders: &[&str]) {
     }
 }
 
-/// Those of `warrener definitions`, with `guest`, and with harmful policies on the namespace `trimmed`.
+/// Those of `warrener definitions`, with `guest`, with a `mailer` who may read one kind of the
+/// namespace `kinds`, and with harmful policies on the namespace `trimmed`.
 fn definitions() -> Value {
     let mut all = users::definitions();
     let mut add = |list: &str, item| all[list].as_array_mut().unwrap().push(item);
@@ -84,6 +85,10 @@ fn definitions() -> Value {
     let everything =
         json!({"user": "guest", "vhost": "/", "configure": ".*", "write": ".*", "read": ".*"});
     add("permissions", everything);
+    add("users", json!({"name": "mailer", "password": "mailer", "tags": ""}));
+    let (replies, own) = (r"^kinds\.reply\.", r"^kinds\.(reply\.|work\.mail$)");
+    let rights = json!({"configure": replies, "write": r"^kinds($|\.reply\.)", "read": own});
+    add("permissions", with(rights, json!({"user": "mailer", "vhost": "/"})));
     let policy = |name: &str, definition: Value| {
         let pattern = format!(r"^trimmed\.{name}");
         json!({"vhost": "/", "name": name, "pattern": pattern, "apply-to": "queues", "definition": definition})

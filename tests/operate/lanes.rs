@@ -2,7 +2,7 @@ use serde_json::json;
 
 use crate::{
     Shell, assert_has,
-    support::{Warren, job, with},
+    support::{Warren, eventually, job, with},
 };
 
 #[test]
@@ -96,4 +96,46 @@ fn a_recrawl_that_would_skip_every_other_run_is_warned_of() {
     caller.ask("done", &json!({"url": "b:1", "fresh_for": "10m"}), "ok");
     caller.ask("done", &json!({"url": "b:2"}), "ok");
     assert!(warns(&["submit", "b:1"]) && !warns(&["submit", "b:2"]));
+}
+
+#[test]
+fn resume_names_the_pause_that_still_holds_the_lane() {
+    let warren = Warren::serving();
+    warren.says("pause *");
+    assert_has(&warren.says("resume a.test"), "the pause of `*` still holds every job");
+    warren.says("resume *");
+    assert_eq!(warren.says("resume a.test"), "a.test is open.\n");
+}
+
+#[test]
+fn the_job_that_an_ordered_lane_waits_behind_is_named() {
+    let warren = Warren::serving();
+    warren.says("limit line --ordered");
+    warren.says("submit -w mail --lane line --delay 2h first:1");
+    warren.says("submit -w crawler --lane line second:1");
+    for command in ["why -w crawler second:1", "lanes", "doctor"] {
+        assert_has(&warren.says(command), "first:1 of mail, held (delay), due in ");
+    }
+}
+
+#[test]
+fn a_kind_with_jobs_and_no_worker_is_named_until_it_has_one() {
+    let warren = Warren::serving();
+    let warning = "the kind mial has 2 jobs waiting, and no worker";
+    warren.says("submit -w mial a:1 a:2");
+    eventually("status names it", || warren.says("status").contains(warning));
+    assert_has(&warren.says("doctor"), warning);
+    warren.spawn(&["work", "--worker", "mial", "--", "sleep", "600"]);
+    eventually("it is served", || !warren.says("status").contains("no worker"));
+}
+
+#[test]
+fn a_time_that_is_too_far_off_is_told_the_limit() {
+    let warren = Warren::serving();
+    let (caller, last) = (warren.caller(), "9999-12-31T00:00:00Z");
+    for (field, value, limit) in [("at", last, "9999-12-30"), ("delay", "101y", "100 years")] {
+        assert_has(&warren.fails(2, &format!("submit --{field} {value} a:1")), limit);
+        let refusal = caller.ask("submit", &with(job("a:1"), json!({field: value})), "error");
+        assert_has(refusal["message"].as_str().unwrap(), limit);
+    }
 }

@@ -161,3 +161,20 @@ fn a_backlog_of_large_bodies_is_answered_without_being_held_in_memory() {
         assert!(peak_bytes < BODIES * 4 * MIB / 2, "it took {} MiB", peak_bytes / MIB);
     }
 }
+
+#[test]
+fn a_refused_call_that_wants_no_answer_is_kept_with_its_reason() {
+    let warren = Warren::new();
+    let (leader, caller) = (warren.serve(&[]), warren.caller());
+    let misspelt = json!({"op": "submit", "job": {"url": "a", "pirority": 1}});
+    let calls = json!([{"op": "submit", "job": job("good")}, misspelt]).to_string();
+    caller.publish(&warren.namespace, "rpc", calls.as_bytes(), Default::default());
+
+    caller.consume(&warren.name("rejected"), 1, Default::default());
+    let kept = caller.take();
+    let headers = kept.properties.headers().clone().unwrap();
+    let reason = headers.inner()["x-warrener-refused"].as_long_string().unwrap().to_string();
+    assert!(kept.json() == misspelt && reason.contains("pirority"), "{reason}");
+    leader.await_log("pirority");
+    assert_eq!(caller.state(&job("good")), "queued");
+}

@@ -268,6 +268,21 @@ impl Caller {
         self
     }
 
+    /// Declares a kind through the coordinator, and binds to its exchange, so that it may `take`.
+    #[track_caller]
+    pub fn bound_to(self, worker: &str) -> Caller {
+        self.try_bind_to(worker).unwrap();
+        self
+    }
+
+    #[track_caller]
+    pub fn try_bind_to(&self, worker: &str) -> lapin::Result<()> {
+        let declared = self.expect("ok", json!({"op": "declare", "worker": worker}));
+        let (queue, exchange) = (|| self.reply_queue.as_str().into(), declared["queue"].as_str());
+        let (channel, (options, arguments)) = (self.spare_channel(), Default::default());
+        block_on(channel.queue_bind(queue(), exchange.unwrap().into(), queue(), options, arguments))
+    }
+
     pub fn consume(&self, queue: &str, prefetch: u16, arguments: FieldTable) {
         block_on(self.channel.basic_qos(prefetch, BasicQosOptions::default())).unwrap();
         self.listen(queue, false, arguments, |mail, delivery| mail.deliveries.push_back(delivery))

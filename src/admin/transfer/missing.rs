@@ -78,8 +78,9 @@ impl Search<'_> {
         };
         bail!(
             "the export would lack {} that cannot be read, as from {queue}. If a worker has \
-             prefetched them, stop it or raise --wait. A `raw` job without a lane can be exported \
-             only once it has started. Jobs that were purged are forgotten after --queued-for",
+             prefetched them, stop it or raise --wait. A `raw` job that only its queue has, as \
+             with --no-fairness, can be exported only once it has started. Jobs that were purged \
+             are forgotten after --queued-for",
             counted(missing.count(), "queued job")
         )
     }
