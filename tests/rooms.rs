@@ -3,7 +3,7 @@
 use std::{fs, path::Path};
 
 const COORDINATOR: [&str; 5] = ["store", "rules", "journal", "replica", "runtime"];
-const RULES: [&str; 23] = [
+const RULES: [&str; 24] = [
     "timers",
     "settings",
     "io",
@@ -27,6 +27,7 @@ const RULES: [&str; 23] = [
     "batch",
     "urls",
     "calls",
+    "messages",
 ];
 /// What gives I/O, a clock, randomness or async.
 const IMPURE: [&str; 14] = [

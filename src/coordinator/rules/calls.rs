@@ -1,198 +1,28 @@
-//! From a message to its answers: batches, and which rule takes which call.
-
-use std::collections::VecDeque;
+//! Which part of the rules takes which call.
 
 use super::{
     Rules,
-    batch::Batch,
     callers::check_caller,
     flows::Plan,
-    io::{Envelope, Reply, ReplyBody},
+    io::Envelope,
     parsed_job::ParsedJob,
     queries::{self, Paging, kinds},
-    receipts::{Seen, first_answer},
+    receipts::Seen,
     schedules::calendar,
     takers,
-    urls::READ_AHEAD,
-    waiters::{Waiters, WaitingCall},
+    waiters::WaitingCall,
     works::{Failure, Timing},
 };
 use crate::{
-    coordinator::store::{Asker, FirstAnswer, JobResult, Name, WaitingOp},
+    coordinator::store::{Asker, JobResult, WaitingOp},
     protocol::{
-        Answer, Body, Call, Json, Key, Refusal, State, Status, Time, check_worker,
-        gate::Definition, listing::Overview,
+        Answer, Call, Json, Refusal, Time, check_worker, gate::Definition, listing::Overview,
     },
 };
 
-/// A call that has been read, and not yet applied.
-struct Read {
-    call: Result<Call, Refusal>,
-    /// The one work that it is about.
-    parsed: Result<ParsedJob, Refusal>,
-    call_id: Option<String>,
-    index: u32,
-}
-
-impl Read {
-    fn new(((call_id, call), index): ((Option<String>, Result<Call, Refusal>), u32)) -> Read {
-        let job = call.as_ref().ok().and_then(Call::job).cloned();
-        let parsed =
-            job.ok_or_else(|| Refusal::bad("the call has no `job`")).and_then(ParsedJob::parse);
-        Read { call, parsed, call_id, index }
-    }
-}
-
 impl Rules {
-    pub(super) fn on_calls(&mut self, envelope: &Envelope, bytes: Option<&[u8]>) {
-        let mut asker = Asker {
-            reply_to: envelope.reply_to.clone(),
-            correlation_id: envelope.correlation_id.clone(),
-            ..Asker::default()
-        };
-        let body = bytes.ok_or_else(Body::too_large).and_then(Body::parse);
-        let bytes = bytes.unwrap_or_default();
-        let opened = body
-            .and_then(|body| Ok((body, self.receipts.begin_message(&self.cx, envelope, bytes)?)));
-        let (body, mut seen) = match opened {
-            Ok(opened) => opened,
-            Err(refusal) => {
-                if asker.reply_to.is_none() {
-                    self.cx.reject(bytes, &refusal.message);
-                }
-                return self.cx.answer(&asker, refusal.into());
-            }
-        };
-        let is_batch = body.is_batch;
-        // The array goes out before any lone answer that its own calls cause.
-        let position = self.cx.next_effect();
-        let mut batch = Batch::new(body.call_id_bytes());
-        let (mut lone, mut declares, mut unanswered) = (None, Vec::new(), Vec::new());
-        let (mut calls, mut ahead) = (body.calls().zip(0..).map(Read::new), VecDeque::new());
-        while let Some(Read { call, parsed, call_id, index }) =
-            self.next_call(&mut calls, &mut ahead)
-        {
-            if let Ok(Call::Declare { worker }) = &call {
-                declares.extend(check_worker(worker).is_ok().then(|| worker.clone()));
-            }
-            asker.call_id = call_id.as_deref().map(Name::from);
-            asker.index = is_batch.then_some(index);
-            let answer = self.answer_once(call, &parsed, &asker, envelope, &mut seen);
-            self.cx.totals.calls += 1;
-            self.cx.count_answer(&answer);
-            if asker.reply_to.is_none() && !seen.is_repeat() {
-                unanswered.extend(answer.refusal().map(|reason| (index as usize, reason)));
-            }
-            let answer = Some(answer).filter(|answer| answer.status != Status::Waiting);
-            if !is_batch {
-                lone =
-                    answer.map(|answer| ReplyBody::Answer(Box::new(Answer { call_id, ..answer })));
-            } else if let Some(overflow) = batch.push(answer, call_id) {
-                self.cx.send(&asker, overflow);
-            }
-        }
-        self.receipts.end_message(seen);
-        self.reject(bytes, unanswered);
-        let body = if is_batch { Some(batch.finish()) } else { lone };
-        // A queue is declared even for a caller that wants no answer.
-        let to = asker.reply_to.or_else(|| (!declares.is_empty()).then(Name::default));
-        if let (Some(body), Some(to)) = (body, to) {
-            let reply = Reply { declares, ..Reply::new(to, asker.correlation_id, body) };
-            self.cx.insert_reply(position, reply);
-        }
-    }
-
-    /// Keeps the calls at these indexes, each with the refusal that nobody will get.
-    fn reject(&mut self, body: &[u8], refused: Vec<(usize, String)>) {
-        if refused.is_empty() {
-            return;
-        }
-        let batch: Vec<Json> = serde_json::from_slice(body).unwrap_or_default();
-        for (index, reason) in refused {
-            let call = batch.get(index).map_or(body, |call| call.text().as_bytes());
-            self.cx.reject(call, &reason);
-        }
-    }
-
-    /// Applies a call, unless an earlier copy of its message has.
-    fn answer_once(
-        &mut self,
-        call: Result<Call, Refusal>,
-        parsed: &Result<ParsedJob, Refusal>,
-        asker: &Asker,
-        envelope: &Envelope,
-        seen: &mut Seen,
-    ) -> Answer {
-        let job_key = parsed.as_ref().ok().map(|parsed| parsed.key);
-        let key = job_key.or_else(|| call.as_ref().ok()?.key());
-        // A list of URLs has a first answer for each URL.
-        let is_kept = call.as_ref().is_ok_and(|call| !call.is_safe_to_repeat() && !call.is_list());
-        let is_list = call.as_ref().is_ok_and(Call::is_list);
-        let first = seen.first_answer(asker.index.unwrap_or(0) as usize);
-        if is_kept && let Some(answer) = self.repeat(first, key, asker) {
-            return answer;
-        }
-        let applied = call.and_then(|call| self.on_call(call, parsed, asker, envelope, seen));
-        let answer = applied.unwrap_or_else(|refusal| Answer { key: job_key, ..refusal.into() });
-        if !is_list {
-            seen.push(|| match key.filter(|_| answer.status == Status::Waiting) {
-                _ if !is_kept => FirstAnswer::SafeToRepeat,
-                Some(key) => FirstAnswer::Waiting(Waiters::last_position(&self.cx, key)),
-                None => first_answer(&answer),
-            });
-        }
-        self.pass_on_updates();
-        answer
-    }
-
-    /// The answer that a call got the first time. `None` if the call is to be applied.
-    pub(super) fn repeat(
-        &mut self,
-        first: FirstAnswer,
-        key: Option<Key>,
-        asker: &Asker,
-    ) -> Option<Answer> {
-        match first {
-            FirstAnswer::SafeToRepeat => None,
-            FirstAnswer::Brief(Status::Waiting, _) => Some(Answer::new(Status::Waiting)),
-            FirstAnswer::Brief(status, state) => {
-                let is_fresh = status == Status::Duplicate && state == Some(State::Done.into());
-                let fresh_until = key.filter(|_| is_fresh).map(|key| {
-                    self.works
-                        .fresh_until(&self.cx, &self.works.get(&self.cx, key))
-                        .unwrap_or(self.cx.now)
-                });
-                Some(Answer { key, state, fresh_until, ..Answer::new(status) })
-            }
-            FirstAnswer::Whole(answer) => Some(Answer { key, ..answer.decode().ok()? }),
-            FirstAnswer::Waiting(position) => {
-                if self.waiters.readdress(&mut self.cx, &mut self.works, (key?, position), asker) {
-                    return Some(Answer::new(Status::Waiting));
-                }
-                let late = self.receipts.late_answer(&self.cx, position)?;
-                self.repeat(late, key, asker)
-            }
-        }
-    }
-
-    /// Reads calls some at a time, so that their rows are fetched from memory together.
-    fn next_call(
-        &self,
-        calls: impl Iterator<Item = Read>,
-        ahead: &mut VecDeque<Read>,
-    ) -> Option<Read> {
-        if ahead.is_empty() {
-            ahead.extend(calls.take(READ_AHEAD));
-            ahead
-                .iter()
-                .flat_map(|read| &read.parsed)
-                .for_each(|parsed| self.store().prefetch(&parsed.key));
-        }
-        ahead.pop_front()
-    }
-
     /// The answer is `waiting` if the call waits.
-    fn on_call(
+    pub(super) fn on_call(
         &mut self,
         call: Call,
         parsed: &Result<ParsedJob, Refusal>,
@@ -223,6 +53,7 @@ impl Rules {
             (_, key) => key,
         };
         let key = || key.map_or_else(|| parsed().map(|parsed| parsed.key), Ok);
+        let waiting = |op, wait| parsed().map(|parsed| WaitingCall { op, parsed, wait, asker });
         let Rules {
             cx, works, waiters, takers, receipts, flows, schedules, gates, processes, ..
         } = self;
@@ -230,31 +61,16 @@ impl Rules {
             Call::Submit { wait, .. } => {
                 parsed()?.check(cx, false)?;
                 let answer = works.submit(cx, parsed()?)?;
-                waiters.keep_if_waiting(
-                    cx,
-                    works,
-                    answer,
-                    WaitingCall { op: WaitingOp::Submit, parsed: parsed()?, wait, asker },
-                )
+                waiters.keep_if_waiting(cx, works, answer, waiting(WaitingOp::Submit, wait)?)
             }
             Call::Request { wait, .. } => {
-                let (parsed, _) = (parsed()?, check_caller(cx, asker)?);
-                let answer = works.request(cx, parsed, asker)?;
-                waiters.keep_if_waiting(
-                    cx,
-                    works,
-                    answer,
-                    WaitingCall { op: WaitingOp::Request, parsed, wait, asker },
-                )
+                parsed().and(check_caller(cx, asker))?;
+                let answer = works.request(cx, parsed()?, asker)?;
+                waiters.keep_if_waiting(cx, works, answer, waiting(WaitingOp::Request, wait)?)
             }
             Call::Result { wait, .. } => {
                 let answer = works.result(cx, parsed()?.key);
-                waiters.keep_if_waiting(
-                    cx,
-                    works,
-                    answer,
-                    WaitingCall { op: WaitingOp::Result, parsed: parsed()?, wait, asker },
-                )
+                waiters.keep_if_waiting(cx, works, answer, waiting(WaitingOp::Result, wait)?)
             }
             Call::SubmitUrls { shared, urls } => self.submit_urls(&shared, &urls, seen),
             Call::DoneUrls { shared, urls } => self.done_urls(&shared, &urls, asker, seen),
@@ -297,12 +113,8 @@ impl Rules {
             }
             Call::Fail { token, error, permanent, default_attempts, .. } => {
                 let is_permanent = permanent == Some(true);
-                Ok(works.fail(
-                    cx,
-                    key()?,
-                    token,
-                    &Failure { error, is_permanent, default_attempts },
-                ))
+                let failure = Failure { error, is_permanent, default_attempts };
+                Ok(works.fail(cx, key()?, token, &failure))
             }
             Call::Cancel { .. } => Ok(works.cancel(cx, parsed()?.key)),
             Call::Forget { .. } => Ok(works.forget(cx, parsed()?.key)),
@@ -346,14 +158,8 @@ impl Rules {
                 self.flows.chain(&mut self.cx, &mut self.works, plan)
             }
             Call::Group { id, jobs, then, open, auto_close } => {
-                let plan = self.plan(&id, jobs, then)?;
-                self.flows.group(
-                    &mut self.cx,
-                    &mut self.works,
-                    plan,
-                    open == Some(true),
-                    auto_close,
-                )
+                let (plan, is_open) = (self.plan(&id, jobs, then)?, open == Some(true));
+                self.flows.group(&mut self.cx, &mut self.works, plan, is_open, auto_close)
             }
             Call::Flow { id } => flows.describe(cx, &id),
             Call::CancelFlow { id } => flows.cancel(cx, works, &id),
@@ -380,15 +186,10 @@ impl Rules {
             Call::ListLanes { after, count, filter } => {
                 queries::lanes(cx, works, after, count, &filter)
             }
-            Call::ListWorkers { after, count } => Ok(self.listings.ask(
-                cx,
-                works,
-                processes,
-                takers,
-                asker,
-                &after.unwrap_or_default(),
-                count,
-            )),
+            Call::ListWorkers { after, count } => {
+                let paging = Paging { after, count, only_count: None };
+                Ok(self.listings.ask(cx, works, processes, takers, asker, paging))
+            }
             Call::ListJobs { after, count, only_count, filter } => {
                 queries::jobs(cx, works, Paging { after, count, only_count }, &filter)
             }
@@ -417,12 +218,8 @@ impl Rules {
             return works.start_early(cx, parsed, asker);
         }
         let answer = works.start(cx, parsed, asker, Timing::Ready)?;
-        waiters.keep_if_waiting(
-            cx,
-            works,
-            answer,
-            WaitingCall { op: WaitingOp::Start, parsed, wait: None, asker },
-        )
+        let call = WaitingCall { op: WaitingOp::Start, parsed, wait: None, asker };
+        waiters.keep_if_waiting(cx, works, answer, call)
     }
 
     /// A kind's name is easily given for a lane's, and would stop nothing.

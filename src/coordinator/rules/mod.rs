@@ -27,7 +27,7 @@
 //! | [`standbys`] | The other coordinators, and how they differ | |
 //! | [`queries`] | Calls that only read | |
 //! | [`transfer`] | Export, import and drain | notes |
-//! | [`batch`], [`urls`], [`calls`] | From a message to its answers | |
+//! | [`batch`], [`urls`], [`calls`], [`messages`] | From a message to its answers | |
 
 mod batch;
 mod callers;
@@ -38,6 +38,7 @@ mod flows;
 mod gates;
 mod io;
 mod limits;
+mod messages;
 mod parsed_job;
 mod processes;
 mod queries;

@@ -3,7 +3,7 @@
 //! other queues go on.
 
 use super::{
-    Limiter, OWNER, Timer,
+    Changed, Limiter, OWNER, Timer,
     learning::{FIRST_PAUSE, REMEMBER_FOR},
 };
 use crate::{
@@ -85,7 +85,7 @@ impl Limiter {
     fn put_breaker(&mut self, cx: &mut Context, id: &BreakerId, breaker: Option<Breaker>) {
         cx.write::<table::Breaker>(OWNER, id.clone(), breaker);
         self.set_breaker_timer(cx, id);
-        self.changed.push(id.0.clone());
+        self.changed.push(Changed::LaneQueue(id.clone()));
     }
 }
 

@@ -4,7 +4,7 @@
 //! grows quickly until the next throttle. From there on it is cut sharply at each throttle, and
 //! raised gently by each success.
 
-use super::{Limiter, policy::Policy};
+use super::{Changed, Limiter, policy::Policy};
 use crate::{
     coordinator::{
         rules::context::Context,
@@ -76,7 +76,7 @@ impl Limiter {
         let end = end.filter(|end| *end != Time::NEVER).unwrap_or(until).max(until);
         remember(&mut throttling, end);
         self.change_lane(cx, lane, |row| row.throttling = Some(throttling));
-        self.changed.push(lane.clone());
+        self.changed.push(Changed::Lane(lane.clone()));
         end
     }
 
@@ -97,10 +97,11 @@ impl Limiter {
         if let Some(learned) = learned.as_mut().filter(|learned| succeeded && learned.binding) {
             learned.raise(Policy::of_lane(cx, lane).limits.rate);
         }
+        // A rate that has only been raised is seen as the next job goes.
+        self.changed.extend((trial.pauses > 0).then(|| Changed::Lane(lane.clone())));
         let trial = Trial { pauses: 0, ..trial };
         let throttling = learned.map(|_| Box::new(Throttling { trial, learned, forget_at }));
         self.change_lane(cx, lane, |row| row.throttling = throttling);
-        self.changed.push(lane.clone());
     }
 }
 

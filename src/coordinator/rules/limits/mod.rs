@@ -45,8 +45,15 @@ const KEEP_BUCKET_FOR: Span = Span::seconds(1);
 #[derive(Default)]
 pub(super) struct Limiter {
     timers: Timers<Timer>,
-    /// The lanes whose policy may have changed, until the scheduler takes them.
-    changed: Vec<Name>,
+    /// Until the scheduler takes them.
+    changed: Vec<Changed>,
+}
+
+/// Whose policy may have changed.
+pub(super) enum Changed {
+    /// [`EVERY_LANE`] stands for them all.
+    Lane(Name),
+    LaneQueue(BreakerId),
 }
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -71,13 +78,13 @@ impl Limiter {
         match change {
             Change::Lane(lane, _) => {
                 self.set_lane_timer(cx, lane);
-                self.changed.push(lane.clone());
+                self.changed.push(Changed::Lane(lane.clone()));
             }
             Change::Breaker(id, _) => {
                 self.set_breaker_timer(cx, id);
-                self.changed.push(id.0.clone());
+                self.changed.push(Changed::LaneQueue(id.clone()));
             }
-            Change::QueuePause((lane, _), _) => self.changed.push(lane.clone()),
+            Change::QueuePause(id, _) => self.changed.push(Changed::LaneQueue(id.clone())),
             Change::KindPause(kind, until) => {
                 let until = until.as_deref().copied().unwrap_or(Time::NEVER);
                 self.timers.set(Timer::Kind(kind.clone()), until);
@@ -88,14 +95,13 @@ impl Limiter {
         }
     }
 
-    /// [`EVERY_LANE`] stands for them all.
-    pub fn take_changed(&mut self) -> Vec<Name> {
+    pub fn take_changed(&mut self) -> Vec<Changed> {
         std::mem::take(&mut self.changed)
     }
 
     /// As when a drain begins or ends.
     pub fn note_every_lane_changed(&mut self) {
-        self.changed.push(EVERY_LANE.into());
+        self.changed.push(Changed::Lane(EVERY_LANE.into()));
     }
 
     pub fn deadline(&self) -> Time {
@@ -145,7 +151,7 @@ impl Limiter {
             }
         });
         self.set_lane_timer(cx, lane);
-        self.changed.push(lane.clone());
+        self.changed.push(Changed::Lane(lane.clone()));
     }
 
     /// The one way to write a lane's row. A lane with nothing to remember has none.

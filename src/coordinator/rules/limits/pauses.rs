@@ -1,7 +1,7 @@
 //! Pauses: of a lane, of one kind of worker in every lane, and of one kind in one lane.
 
 use super::{
-    Limiter, OWNER, Timer,
+    Changed, Limiter, OWNER, Timer,
     policy::{EVERY_LANE, Policy},
     spellings,
 };
@@ -49,7 +49,7 @@ impl Limiter {
             return current;
         }
         self.change_lane(cx, lane, |row| row.pause = Some(Pause { until, reason: reason.into() }));
-        self.changed.push(lane.clone());
+        self.changed.push(Changed::Lane(lane.clone()));
         cx.announce(Event::LanePaused {
             lane: lane.to_string(),
             until: (until != Time::NEVER).then(|| until.into()),
@@ -62,7 +62,7 @@ impl Limiter {
     pub(super) fn end_pause(&mut self, cx: &mut Context, lane: &Name) {
         if self.change_lane(cx, lane, |row| row.pause.take()).is_some() {
             cx.announce(Event::LaneReopened { lane: lane.to_string() });
-            self.changed.push(lane.clone());
+            self.changed.push(Changed::Lane(lane.clone()));
         }
     }
 
@@ -93,7 +93,7 @@ impl Limiter {
         let id = (lane.clone(), queue.clone());
         if !cx.store.queue_pauses.contains_key(&id) {
             cx.write::<table::QueuePause>(OWNER, id, Some(reason.into()));
-            self.changed.push(lane.clone());
+            self.changed.push(Changed::Lane(lane.clone()));
             let (lane, queue) = (lane.to_string(), Some(queue.to_string()));
             cx.announce(Event::LanePaused { lane, until: None, reason: reason.into(), queue });
         }
@@ -102,7 +102,7 @@ impl Limiter {
     fn end_queue_pauses(&mut self, cx: &mut Context, ids: Vec<BreakerId>) {
         for id in ids {
             cx.announce(Event::LaneReopened { lane: id.0.to_string() });
-            self.changed.push(id.0.clone());
+            self.changed.push(Changed::LaneQueue(id.clone()));
             cx.write::<table::QueuePause>(OWNER, id, None);
         }
     }

@@ -1,7 +1,7 @@
 //! The `limit` call, advisory limits, and budgets.
 
 use super::{
-    Limiter,
+    Changed, Limiter,
     policy::{EVERY_LANE, Policy},
     spellings,
 };
@@ -34,7 +34,7 @@ impl Limiter {
                 true => row.advisory = advise(row.advisory, change, now),
                 false => change.apply(&mut row.limits),
             });
-            self.changed.push(lane);
+            self.changed.push(Changed::Lane(lane));
         }
         Ok(Answer::default())
     }

@@ -5,7 +5,10 @@ use std::{
     ops::Bound::{Excluded, Unbounded},
 };
 
-use super::lists::{page, page_items};
+use super::{
+    Paging,
+    lists::{page, page_items},
+};
 use crate::{
     coordinator::{
         rules::{
@@ -47,9 +50,9 @@ impl Listings {
         processes: &mut Processes,
         takers: &Takers,
         asker: &Asker,
-        after: &str,
-        count: Option<u32>,
+        Paging { after, count, .. }: Paging,
     ) -> Answer {
+        let after = after.as_deref().unwrap_or_default();
         processes.forget_silent(cx.now);
         let count = page_items(count).min(PAGE_KINDS);
         let mut names = BTreeSet::from_iter(works.kinds().names_after(after).take(count + 1));

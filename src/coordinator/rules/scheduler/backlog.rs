@@ -17,6 +17,8 @@ use crate::{
     protocol::{Key, Time, Token},
 };
 
+const FEW_KINDS: usize = 8;
+
 /// There is one for each of a million lanes, so it is small. The jobs themselves are in the store's
 /// frontier, which knows their order.
 #[derive(Default)]
@@ -41,6 +43,10 @@ pub(super) struct Activity {
     /// Its concurrency or order is not kept, because consumers do not report on its jobs.
     pub is_unreported: bool,
     pub sharing: Sharing,
+    /// In a lane of many kinds, every job up to `oldest_through`. Finding the oldest job afresh would
+    /// cost a look at each kind.
+    oldest: BTreeSet<(Token, Key)>,
+    oldest_through: Option<(Token, Key)>,
 }
 
 static NO_ACTIVITY: Activity = Activity {
@@ -50,6 +56,8 @@ static NO_ACTIVITY: Activity = Activity {
     booked_until: Time(0),
     is_unreported: false,
     sharing: Sharing::NONE,
+    oldest: BTreeSet::new(),
+    oldest_through: None,
 };
 
 /// The jobs of one lane that wait for one queue.
@@ -134,6 +142,7 @@ impl Backlog {
         let is_shared = self.lane_queues.len() > 1;
         self.activity.take_if(|it| {
             (!is_shared || it.sharing == Sharing::NONE)
+                && it.oldest.is_empty()
                 && it.unpaged.is_empty()
                 && it.waiting.is_empty()
                 && it.running.is_empty()
@@ -159,7 +168,27 @@ impl Backlog {
     }
 
     pub fn oldest_job(&self, frontier: &Frontier, lane: &Name) -> Option<(Token, Key)> {
-        self.jobs_after(frontier, lane, None).next()
+        self.activity()
+            .oldest
+            .first()
+            .copied()
+            .or_else(|| self.jobs_after(frontier, lane, None).next())
+    }
+
+    pub fn index_age(&mut self, job: (Token, Key), is_added: bool) {
+        if let Some(activity) = self.activity.as_mut().filter(|it| Some(job) <= it.oldest_through) {
+            include(&mut activity.oldest, job, is_added);
+        }
+    }
+
+    /// Looks up as many of the oldest jobs as the lane has kinds, once the last such have gone.
+    pub fn renew_oldest(&mut self, frontier: &Frontier, lane: &Name) {
+        let kinds = self.lane_queues.len();
+        if kinds > FEW_KINDS && self.activity().oldest.is_empty() {
+            let oldest = BTreeSet::from_iter(self.jobs_after(frontier, lane, None).take(kinds));
+            let activity = self.activity_mut();
+            (activity.oldest_through, activity.oldest) = (oldest.last().copied(), oldest);
+        }
     }
 
     /// The waiting job that goes next, unless the lane is ordered. Of one priority, retries and new

@@ -51,7 +51,7 @@ pub(super) use taking::Room;
 
 use super::{
     context::Context,
-    limits::{EVERY_LANE, Limiter, Policy, kind_paused_until},
+    limits::{Changed, EVERY_LANE, Limiter, Policy, kind_paused_until},
     timers::Timers,
 };
 use crate::{
@@ -140,6 +140,9 @@ impl Scheduler {
         }
         let distinct = if routes[0] == routes[1] { &routes[..1] } else { &routes };
         for route in distinct.iter().flatten() {
+            if let Some(backlog) = self.lanes.get_mut(&route.lane) {
+                backlog.renew_oldest(&cx.store.frontier, &route.lane);
+            }
             self.refresh_route(cx, route);
             // A new job makes no room for others.
             if routes[0] == Some(route) {
@@ -216,6 +219,7 @@ impl Scheduler {
         let tally = Tally { jobs: 1, bytes: bytes(job, is_paged) };
         let backlog = self.lanes.get_or_default(lane);
         backlog.tally.count(tally, is_added);
+        backlog.index_age((work.accepted(), key), is_added);
         if !is_paged {
             include(&mut backlog.activity_mut().unpaged, (work.accepted(), key), is_added);
         }
@@ -259,8 +263,12 @@ impl Scheduler {
     }
 
     fn wake_changed_lanes(&mut self, cx: &Context) {
-        for lane in self.limiter.take_changed() {
-            if &*lane == EVERY_LANE { self.wake_every_lane() } else { self.wake_lane(cx, &lane) }
+        for changed in self.limiter.take_changed() {
+            match changed {
+                Changed::Lane(lane) if &*lane == EVERY_LANE => self.wake_every_lane(),
+                Changed::Lane(lane) => self.wake_lane(cx, &lane),
+                Changed::LaneQueue((lane, queue)) => self.wake_route(cx, &lane, queue),
+            }
         }
     }
 
@@ -370,7 +378,11 @@ impl Scheduler {
         let unlimited = lane_queues
             .filter(|lane_queue| lane_queue.is_unlimited)
             .map(|lane_queue| lane_queue.waiting.jobs);
-        kept == derived && unlimited.sum::<u64>() == self.waiting_for_turn()
+        let knows_oldest = self.lanes.iter_from(Bound::Unbounded).all(|(lane, backlog)| {
+            let frontier = &cx.store.frontier;
+            backlog.oldest_job(frontier, lane) == backlog.jobs_after(frontier, lane, None).next()
+        });
+        knows_oldest && kept == derived && unlimited.sum::<u64>() == self.waiting_for_turn()
     }
 }
 

@@ -228,3 +228,20 @@ fn neither_replaced_jobs_nor_a_fleet_that_has_gone_make_a_queue_deep() {
     script.wait("1m");
     assert_eq!(script.queue.len(), 64);
 }
+
+#[test]
+fn an_ordered_lane_keeps_its_order_over_many_kinds() {
+    let mut script = Script::new();
+    script.limit("l", json!({"ordered": true}));
+    let job = |number: u32| json!({"url": number.to_string(), "lane": "l", "worker": format!("k{}", number * 7 % 40)});
+    (0..200).for_each(|number| script.submit(job(number)));
+    for number in 0..200 {
+        let run = script.begin("worker").unwrap();
+        assert_eq!(run.job["url"], number.to_string());
+        script.report(&run, json!({"op": "done"}));
+        if number % 50 == 9 {
+            assert_eq!(script.rules.check(), Ok(()));
+            script.fail_over();
+        }
+    }
+}

@@ -7,7 +7,7 @@ mod keys;
 
 use std::{
     cmp::Reverse,
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, BinaryHeap},
     iter,
     ops::Bound::{Excluded, Unbounded},
     sync::Arc,
@@ -83,12 +83,16 @@ impl Frontier {
             let from = PageId { from: after.map_or(0, |(accepted, _)| accepted), ..id.clone() };
             let pages = self.pages_from(from).take_while(|page| is_same_section(&page.id, id));
             let works = pages.flat_map(Page::entries).map(|entry| (entry.accepted, entry.key));
-            works.filter(move |work| Some(*work) > after).peekable()
+            works.filter(move |work| Some(*work) > after)
         });
         let mut sections = Vec::from_iter(sections);
+        let heads =
+            sections.iter_mut().enumerate().filter_map(|(at, it)| Some(Reverse((it.next()?, at))));
+        let mut heads = BinaryHeap::from_iter(heads);
         iter::from_fn(move || {
-            let heads = sections.iter_mut().filter_map(|works| Some((*works.peek()?, works)));
-            heads.min_by_key(|(head, _)| *head)?.1.next()
+            let Reverse((first, at)) = heads.pop()?;
+            heads.extend(sections[at].next().map(|next| Reverse((next, at))));
+            Some(first)
         })
     }
 
