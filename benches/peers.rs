@@ -31,14 +31,15 @@ const NODE_JOBS: usize = 30_000;
 const BARE: &str = "the bare broker";
 
 /// The least ratio of a scenario to another side. The rates of `latency` are one over a call's time.
-const TARGETS: [(&str, &str, f64); 8] = [
-    ("jobs", "BullMQ", 2.5),
+const TARGETS: [(&str, &str, f64); 9] = [
+    ("jobs", "BullMQ", 3.5),
     ("jobs", BARE, 0.55),
     ("calls", "BullMQ", 1.2),
     ("latency", BARE, 1.0),
     ("duplicates", "Redis", 1.0),
     ("done", "Redis", 2.0),
-    ("python", "Celery", 3.0),
+    ("node", "BullMQ", 2.0),
+    ("python", "Celery", 3.5),
     ("python", "BullMQ", 1.0),
 ];
 const SCENARIOS: [&str; 10] = [
@@ -83,7 +84,7 @@ fn main() -> ExitCode {
         }
     }
     if let Some(share) = ours("lanes").zip(ours("jobs")).map(|(lanes, jobs)| lanes / jobs) {
-        targets.check(share >= 0.8, format!("lanes: {share:.2} times jobs"), "0.80");
+        targets.check(share >= 0.85, format!("lanes: {share:.2} times jobs"), "0.85");
     }
     targets.exit_code()
 }

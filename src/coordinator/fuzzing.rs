@@ -25,7 +25,7 @@ pub fn calls(bytes: &[u8]) {
             ..Envelope::default()
         };
         rules.apply(Input::Calls(envelope, Some(body)), now);
-        for effect in rules.end_turn(now).effects {
+        for effect in rules.end_transaction(now).effects {
             if let Effect::Reply(reply) = effect {
                 let answer = reply.body.into_bytes();
                 assert!(serde_json::from_slice::<serde::de::IgnoredAny>(&answer).is_ok());

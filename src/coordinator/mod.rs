@@ -5,7 +5,7 @@
 //! | Room | Job |
 //! |---|---|
 //! | [`runtime`] | Connections and tasks. All the others are pure: no I/O, clock or randomness |
-//! | [`replica`] | One coordinator's election and turns |
+//! | [`replica`] | One coordinator's election and transactions |
 //! | [`journal`] | Records, which of them count, sweeps and replay |
 //! | [`rules`] | What each call and each deadline does |
 //! | [`store`] | The rows that are stored |
@@ -17,7 +17,9 @@
 //! | token | A number that only rises. Each claim and each acceptance gets one |
 //! | ticket | An acceptance's token, written into the job, by which an old copy is recognised |
 //! | lane | Jobs that share limits and pauses. Lanes take turns to enter a queue |
-//! | turn | Of a leader: the calls that it applies, journals and answers together |
+//! | turn | A lane's go: its next job is taken, or enters a queue |
+//! | lane queue | The jobs of one lane that wait for one queue, and so for one kind of worker |
+//! | transaction | The calls that a leader applies, journals and answers together |
 
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzzing;

@@ -396,7 +396,7 @@ async def test_an_unreadable_delivery_is_set_aside(warren, client, source):
     await client.result(Job("first"))
     deep = b'{"url":"a","payload":%s}' % (b"[" * 70 + b"]" * 70)
     bodies = [b"", b"\xff", b"[]", b'{"url":""}', b'{"url":"a","payload":NaN}', b"[" * 99_999]
-    bodies += [deep] if source else []
+    bodies += [deep]
     with warren.channel() as channel:
         queue = f"{warren.namespace}.work.default"
         for body in bodies:

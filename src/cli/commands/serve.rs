@@ -153,7 +153,7 @@ impl Args {
         let version = env!("CARGO_PKG_VERSION");
         info!(%namespace, name, broker = %config.broker, version, "starting");
 
-        // Not on this task, or a long turn would make the coordinator look dead.
+        // Not on this task, or a long transaction would make the coordinator look dead.
         if let Some(listener) = metrics {
             tokio::spawn(axum::serve(listener, coordinator::routes(latest)).into_future());
         }

@@ -329,7 +329,7 @@ fn the_newest_format_is_written_as_it_was() {
         changes.iter().for_each(|change| drop(store.apply(change)));
         messages.extend(writer.write(&changes, &store, &read(&messages).ledger));
     }
-    writer.sweep_now(TurnStart::Rewrite);
+    writer.sweep_now(TransactionStart::Rewrite);
     while writer.is_hurried() {
         messages.extend(writer.write(&[], &store, &read(&messages).ledger));
     }

@@ -6,7 +6,7 @@
 
 use super::{
     Damage, Head, Ledger, Record, Stamp, State, Unsynced,
-    record::{Anchor, TurnStart},
+    record::{Anchor, TransactionStart},
     replay::Replay,
 };
 
@@ -37,7 +37,7 @@ pub(crate) enum Progress {
     LostRecords,
 }
 
-/// Where a reader stands, after a whole turn.
+/// Where a reader stands, after a whole transaction.
 pub(crate) struct Position {
     pub ledger: Ledger,
     pub unsynced: Unsynced,
@@ -70,7 +70,7 @@ pub(crate) struct Follower<S> {
     phase: Phase,
     /// The offset of its mark.
     end: Option<u64>,
-    last_turn_at_end: Stamp,
+    last_transaction_at_end: Stamp,
     /// The last offset read in this subscription.
     offset: Option<u64>,
     replay: Replay<S>,
@@ -132,7 +132,7 @@ impl<S: State> Follower<S> {
             mark: 0,
             phase: Phase::searching(Start::Last),
             end: None,
-            last_turn_at_end: Stamp::default(),
+            last_transaction_at_end: Stamp::default(),
             offset: None,
             replay: Replay::new(state),
             bookmark: None,
@@ -194,7 +194,7 @@ impl<S: State> Follower<S> {
         self.memory.is_some()
     }
 
-    /// The newest whole state that it knows, with the stamp of its last turn.
+    /// The newest whole state that it knows, with the stamp of its last transaction.
     pub fn remembered(&self) -> Option<(Stamp, &S)> {
         let replay = self.memory.as_ref().or(self.is_whole.then_some(&self.replay))?;
         Some((replay.unsynced.last(), &replay.state))
@@ -223,10 +223,10 @@ impl<S: State> Follower<S> {
         self.ledger().takeover(self.id, last_epoch_in_tail.max(self.replay.unsynced.last().epoch))
     }
 
-    /// The last whole turn, unless a leader has written one since this reader caught up. Until
-    /// then a power cut may have shortened the stream, with nobody to notice.
+    /// The last whole transaction, unless a leader has written one since this reader caught up.
+    /// Until then a power cut may have shortened the stream, with nobody to notice.
     pub fn doubtful_end(&self) -> Option<Stamp> {
-        Some(self.replay.unsynced.last()).filter(|last| *last == self.last_turn_at_end)
+        Some(self.replay.unsynced.last()).filter(|last| *last == self.last_transaction_at_end)
     }
 
     pub fn into_state(self) -> (Position, S) {
@@ -323,7 +323,7 @@ impl<S: State> Follower<S> {
         if origin != Origin::Genesis && ledger.anchor.is_none() {
             return Ok(self.refute(origin));
         }
-        // The stream was deleted, if it has no turn and this reader remembers some.
+        // The stream was deleted, if it has no transaction and this reader remembers some.
         let lacks_state = unsynced.last() == Stamp::default() || ledger.is_rewriting;
         match self.memory.take() {
             Some(memory) if lacks_state => {
@@ -339,7 +339,7 @@ impl<S: State> Follower<S> {
 
     fn catch_up(&mut self) -> Progress {
         (self.phase, self.is_whole) = (Phase::Following, true);
-        self.last_turn_at_end = self.replay.unsynced.last();
+        self.last_transaction_at_end = self.replay.unsynced.last();
         Progress::Nothing
     }
 
@@ -380,7 +380,7 @@ impl<S: State> Follower<S> {
     /// coordinators remember of a lost stream need not be the same.
     fn is_from_other_memory(&self, offset: u64, head: &Head) -> bool {
         let is_other = match head {
-            Head::Part(part) if part.begins == Some(TurnStart::Rewrite) => true,
+            Head::Part(part) if part.begins == Some(TransactionStart::Rewrite) => true,
             _ => self.is_adopted && head.stamp().is_some_and(|stamp| stamp.leader != self.id),
         };
         is_other && self.replay.ledger.clone().count(offset, head)

@@ -1,21 +1,21 @@
 //! Which records count. Every reader comes to the same answer, the writer included, and that is
 //! all the fencing there is.
 
-use super::record::{Anchor, Head, Stamp, TurnEnd, TurnStart};
+use super::record::{Anchor, Head, Stamp, TransactionEnd, TransactionStart};
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Ledger {
     /// The last record that counted.
     pub(super) last: Stamp,
-    /// Of the last whole turn.
-    pub(super) ending: TurnEnd,
+    /// Of the last whole transaction.
+    pub(super) ending: TransactionEnd,
     /// The newest sweep that is whole.
     pub(super) anchor: Option<Anchor>,
     pub(super) sweep_under_way: Option<Anchor>,
     /// The stream has only a part of the state, and a leader is writing the rest from its memory.
     pub(super) is_rewriting: bool,
-    /// A sweep begins only if the turn that begins it ends.
-    sweep_in_open_turn: Option<Anchor>,
+    /// A sweep begins only if the transaction that begins it ends.
+    sweep_in_open_transaction: Option<Anchor>,
 }
 
 impl Ledger {
@@ -55,12 +55,12 @@ impl Ledger {
             return true;
         };
         if let Some(beginning) = part.begins {
-            let begins_sweep = beginning != TurnStart::Turn;
-            self.is_rewriting |= beginning == TurnStart::Rewrite;
-            self.sweep_in_open_turn = begins_sweep.then_some(Anchor { offset, stamp });
+            let begins_sweep = beginning != TransactionStart::Transaction;
+            self.is_rewriting |= beginning == TransactionStart::Rewrite;
+            self.sweep_in_open_transaction = begins_sweep.then_some(Anchor { offset, stamp });
         }
         if let Some(ending) = &part.ends {
-            self.sweep_under_way = self.sweep_in_open_turn.take().or(self.sweep_under_way);
+            self.sweep_under_way = self.sweep_in_open_transaction.take().or(self.sweep_under_way);
             if ending.swept_through.is_none() {
                 self.is_rewriting = false;
                 self.anchor = self.sweep_under_way.take().or(self.anchor);

@@ -69,15 +69,15 @@ pub(crate) struct Part {
     pub read_back: u64,
     /// The newest whole sweep that its writer had read back.
     pub anchor: Option<Anchor>,
-    pub begins: Option<TurnStart>,
-    /// A turn counts only once this has come.
-    pub ends: Option<TurnEnd>,
+    pub begins: Option<TransactionStart>,
+    /// A transaction counts only once this has come.
+    pub ends: Option<TransactionEnd>,
 }
 
-/// A piece of a turn's own rows, without its slice of the sweep.
+/// A piece of a transaction's own rows, without its slice of the sweep.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Synced {
-    /// Of the turn's last part in the stream.
+    /// Of the transaction's last part in the stream.
     pub stamp: Stamp,
     pub follows: Follows,
     pub last_token: Token,
@@ -85,27 +85,28 @@ pub(crate) struct Synced {
     pub pieces: u32,
 }
 
-/// The synced turn before this one. Turns that change no rows are not synced.
+/// The synced transaction before this one. Transactions that change no rows are not synced.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Follows {
-    Turn(Stamp),
-    /// For a leader's first turn: whichever was the last up to this stamp. It repeats all later ones.
+    Transaction(Stamp),
+    /// For a leader's first transaction: whichever was the last up to this stamp. It repeats all
+    /// later ones.
     LastUpTo(Stamp),
-    /// This is a snapshot: every row, as it was after the turn with that stamp.
+    /// This is a snapshot: every row, as it was after the transaction with that stamp.
     Nothing,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum TurnStart {
-    Turn,
-    TurnAndSweep,
+pub(crate) enum TransactionStart {
+    Transaction,
+    TransactionAndSweep,
     /// The same, in a stream that has lost the state. No row changes until this sweep is whole.
     Rewrite,
 }
 
 /// What a successor needs beside the rows.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct TurnEnd {
+pub(crate) struct TransactionEnd {
     pub last_token: Token,
     /// What has been written, sweeps apart, since the last sweep began.
     pub churn_bytes: u64,
@@ -182,7 +183,7 @@ impl Stamp {
     }
 }
 
-/// A whole turn's rows, in today's format whatever `version` they have. Stop at an error.
+/// A whole transaction's rows, in today's format whatever `version` they have. Stop at an error.
 pub(super) fn decode_rows(
     version: u8,
     mut rows: &[u8],

@@ -1,6 +1,6 @@
 //! From the records that count to the rows that they hold.
 
-use super::{Damage, Head, Ledger, Record, Stamp, TurnStart, Unsynced, record::decode_rows};
+use super::{Damage, Head, Ledger, Record, Stamp, TransactionStart, Unsynced, record::decode_rows};
 use crate::{
     coordinator::store::{Change, Changes, Store},
     protocol::Token,
@@ -33,14 +33,14 @@ pub(super) struct Replay<S = Store> {
     pub ledger: Ledger,
     pub state: S,
     pub unsynced: Unsynced,
-    /// The first part of a turn that has not ended, and its rows so far.
-    pub open_turn: (Stamp, Vec<u8>),
+    /// The first part of a transaction that has not ended, and its rows so far.
+    pub open_transaction: (Stamp, Vec<u8>),
 }
 
 impl<S: State> Replay<S> {
     pub fn new(state: S) -> Replay<S> {
-        let (ledger, unsynced, open_turn) = Default::default();
-        Replay { ledger, state, unsynced, open_turn }
+        let (ledger, unsynced, open_transaction) = Default::default();
+        Replay { ledger, state, unsynced, open_transaction }
     }
 
     /// Returns whether the record counts.
@@ -52,18 +52,18 @@ impl<S: State> Replay<S> {
         let Head::Part(part) = &record.head else {
             return Ok(true);
         };
-        if part.begins == Some(TurnStart::Rewrite) {
+        if part.begins == Some(TransactionStart::Rewrite) {
             self.unsynced.note_outside_tail(before);
         }
         if part.begins.is_some() {
-            self.open_turn = (part.stamp, Vec::new());
+            self.open_transaction = (part.stamp, Vec::new());
         }
-        self.open_turn.1.extend_from_slice(record.rows);
+        self.open_transaction.1.extend_from_slice(record.rows);
         let Some(ending) = &part.ends else { return Ok(true) };
 
         self.state.note_token(ending.last_token);
         let ((first, rows), unreadable) =
-            (std::mem::take(&mut self.open_turn), Damage::Unreadable { offset });
+            (std::mem::take(&mut self.open_transaction), Damage::Unreadable { offset });
         let mut changes = Changes::default();
         for change in decode_rows(record.version, &rows) {
             match change.map_err(|_| unreadable)? {

@@ -62,8 +62,8 @@ impl Salvage {
         self.offset
     }
 
-    /// The last whole turn so far.
-    pub fn last_turn(&self) -> Stamp {
+    /// The last whole transaction so far.
+    pub fn last_transaction(&self) -> Stamp {
         self.replay.unsynced.last()
     }
 
@@ -78,7 +78,7 @@ impl Salvage {
         if !losses.is_whole() && tail.is_whole() {
             (*unsynced, *losses) = Default::default();
         }
-        let restored = std::mem::take(unsynced).into_first_turn(Some(tail), state);
+        let restored = std::mem::take(unsynced).into_first_transaction(Some(tail), state);
         restored.changes.iter().for_each(|change| state.follow(change));
         state.note_token(restored.last_token);
     }

@@ -1,9 +1,10 @@
 //! The synced tail, which makes the journal outlive a power cut.
 //!
-//! A stream does not sync to disk, and a quorum queue does. So each turn that changes rows is also
-//! published to one, and counts as committed only once that has confirmed it. After a power cut,
-//! the next leader finds there what the stream has lost, and writes it again as its first turn.
-//! Where the stream may lose the rows that those turns build on, the tail has a snapshot too.
+//! A stream does not sync to disk, and a quorum queue does. So each transaction that changes rows
+//! is also published to one, and counts as committed only once that has confirmed it. After a power
+//! cut, the next leader finds there what the stream has lost, and writes it again as its first
+//! transaction. Where the stream may lose the rows that those transactions build on, the tail has a
+//! snapshot too.
 
 use std::collections::{BTreeMap, VecDeque, btree_map::Entry};
 
@@ -16,50 +17,50 @@ use crate::{
     protocol::Token,
 };
 
-/// A leader appends a turn only once all but this many before it are committed. The broker's cost
-/// is per message, so more would only make each turn smaller.
-pub(crate) const TURNS_IN_FLIGHT: usize = 2;
+/// A leader appends a transaction only once all but this many before it are committed. The broker's
+/// cost is per message, so more would only make each transaction smaller.
+pub(crate) const TRANSACTIONS_IN_FLIGHT: usize = 2;
 
-/// The stream's last turns, which their leader may not have lived to sync.
+/// The stream's last transactions, which their leader may not have lived to sync.
 #[derive(Clone, Default)]
 pub(crate) struct Unsynced {
-    turns: VecDeque<(Stamp, Changes)>,
-    /// Every turn up to this one is synced, or has been written again by one of `turns`.
+    transactions: VecDeque<(Stamp, Changes)>,
+    /// Every turn up to this one is synced, or has been written again by one of `transactions`.
     synced: Stamp,
-    /// The rows up to here were never in the tail. The next turn to commit has a snapshot.
+    /// The rows up to here were never in the tail. The next transaction to commit has a snapshot.
     outside_tail: Option<Stamp>,
 }
 
 /// What the tail holds past the stream's end.
 pub(crate) struct Tail {
     stream_end: Stamp,
-    /// Turns up to this one are dropped as they come.
+    /// Transactions up to this one are dropped as they come.
     kept_after: Stamp,
-    turns: BTreeMap<Order, Turn>,
-    snapshots: BTreeMap<Order, Turn>,
+    transactions: BTreeMap<Order, Transaction>,
+    snapshots: BTreeMap<Order, Transaction>,
 }
 
 /// What can be restored past a stream's end.
 struct Run {
     snapshot: Option<Order>,
-    turns: Vec<Order>,
-    /// How many turns are newer still, and do not follow from those.
+    transactions: Vec<Order>,
+    /// How many transactions are newer still, and do not follow from those.
     unusable: usize,
 }
 
-struct Turn {
+struct Transaction {
     head: Synced,
     version: u8,
     pieces: BTreeMap<u32, Vec<u8>>,
 }
 
-/// A leader's first turn: all that it has to make durable before it answers anything.
-pub(crate) struct FirstTurn {
+/// A leader's first transaction: all that it has to make durable before it answers anything.
+pub(crate) struct FirstTransaction {
     /// The last change of each row.
     pub changes: Vec<Change>,
     pub follows: Follows,
     pub last_token: Token,
-    /// How many turns were only in the tail.
+    /// How many transactions were only in the tail.
     pub restored: usize,
     /// How many more are there, which do not follow from the stream.
     pub unusable: usize,
@@ -71,48 +72,51 @@ impl Unsynced {
         self.outside_tail = Some(through);
     }
 
-    /// The ledger has just counted a turn, whose first part is `first`.
+    /// The ledger has just counted a transaction, whose first part is `first`.
     pub fn push(&mut self, first: Stamp, ledger: &Ledger, changes: Changes) {
-        // A sweep begins only once every earlier turn is synced. So a reader that began there and
-        // one that has read more agree on what to write again, and each can rely on the other's.
+        // A sweep begins only once every earlier transaction is synced. So a reader that began
+        // there and one that has read more agree on what to write again, and each can rely on the
+        // other's.
         if ledger.began_sweep_at(first) {
-            self.turns.clear();
+            self.transactions.clear();
             self.synced = Stamp { seq: first.seq.saturating_sub(1), ..first };
         } else if first.seq == 1 {
-            self.turns.clear();
+            self.transactions.clear();
         }
-        self.turns.push_back((ledger.last, changes));
-        if self.turns.len() > TURNS_IN_FLIGHT
-            && let Some((oldest, _)) = self.turns.pop_front()
+        self.transactions.push_back((ledger.last, changes));
+        if self.transactions.len() > TRANSACTIONS_IN_FLIGHT
+            && let Some((oldest, _)) = self.transactions.pop_front()
         {
             self.synced = oldest;
         }
     }
 
-    /// The stream's last whole turn.
+    /// The stream's last whole transaction.
     pub fn last(&self) -> Stamp {
-        self.turns.back().map(|(stamp, _)| *stamp).unwrap_or_default()
+        self.transactions.back().map(|(stamp, _)| *stamp).unwrap_or_default()
     }
 
     /// `store` has the stream's rows.
-    pub fn into_first_turn(self, tail: Option<Tail>, store: &Store) -> FirstTurn {
+    pub fn into_first_transaction(self, tail: Option<Tail>, store: &Store) -> FirstTransaction {
         let mut tail = tail.unwrap_or_else(|| Tail::new(self.last()));
-        let Run { snapshot, turns, unusable } = tail.run(self.last());
+        let Run { snapshot, transactions, unusable } = tail.run(self.last());
         let snapshot = snapshot.and_then(|at| tail.snapshots.remove(&at));
         let (is_whole, restored) =
-            (snapshot.is_some(), usize::from(snapshot.is_some()) + turns.len());
-        let turns = snapshot.into_iter().chain(turns.iter().filter_map(|at| tail.turns.remove(at)));
+            (snapshot.is_some(), usize::from(snapshot.is_some()) + transactions.len());
+        let transactions = snapshot
+            .into_iter()
+            .chain(transactions.iter().filter_map(|at| tail.transactions.remove(at)));
         let (mut last_token, mut later) = (0, BTreeMap::new());
-        for (token, changes) in turns.map_while(Turn::decode) {
+        for (token, changes) in transactions.map_while(Transaction::decode) {
             last_token = token.max(last_token);
             later.extend(changes.into_iter().flat_map(unpack).map(|it| (it.id(), it)));
         }
         if is_whole {
             keep_differences(&mut later, store);
         }
-        let unsynced = self.turns.iter().flat_map(|(_, changes)| changes.iter());
+        let unsynced = self.transactions.iter().flat_map(|(_, changes)| changes.iter());
         let rows: BTreeMap<_, _> = unsynced.map(|it| (it.id(), it)).chain(later).collect();
-        FirstTurn {
+        FirstTransaction {
             changes: rows.into_values().collect(),
             follows: Follows::LastUpTo(self.synced),
             last_token,
@@ -123,7 +127,7 @@ impl Unsynced {
     }
 }
 
-/// Turns all the rows that there are into the changes that make `store` have just those.
+/// Transactions all the rows that there are into the changes that make `store` have just those.
 fn keep_differences(rows: &mut BTreeMap<RowId, Change>, store: &Store) {
     let mut empty = Store::default();
     for row in store.rows_after(None).flat_map(unpack) {
@@ -147,7 +151,7 @@ fn unpack(change: Change) -> Vec<Change> {
     }
 }
 
-impl Turn {
+impl Transaction {
     fn is_usable_after(&self, end: Stamp) -> bool {
         let stamp = self.head.stamp;
         let is_rival = stamp.epoch == end.epoch && !stamp.is_same_term(end);
@@ -168,10 +172,10 @@ impl Tail {
         Tail { kept_after: stream_end, ..Tail::for_repair(stream_end) }
     }
 
-    /// It also keeps the turns that the stream has, since what those build on may be lost.
+    /// It also keeps the transactions that the stream has, since what those build on may be lost.
     pub fn for_repair(stream_end: Stamp) -> Tail {
-        let (kept_after, turns, snapshots) = Default::default();
-        Tail { stream_end, kept_after, turns, snapshots }
+        let (kept_after, transactions, snapshots) = Default::default();
+        Tail { stream_end, kept_after, transactions, snapshots }
     }
 
     /// Takes the tail's messages in any order, and any number of times.
@@ -181,52 +185,63 @@ impl Tail {
                 if head.stamp.is_past(self.kept_after) =>
             {
                 let is_snapshot = head.follows == Follows::Nothing;
-                let turns = if is_snapshot { &mut self.snapshots } else { &mut self.turns };
-                let new = || Turn { head, version, pieces: BTreeMap::new() };
-                let turn = turns.entry(order(head.stamp)).or_insert_with(new);
-                turn.pieces.insert(head.piece, rows.into());
+                let transactions =
+                    if is_snapshot { &mut self.snapshots } else { &mut self.transactions };
+                let new = || Transaction { head, version, pieces: BTreeMap::new() };
+                let transaction = transactions.entry(order(head.stamp)).or_insert_with(new);
+                transaction.pieces.insert(head.piece, rows.into());
                 Ok(())
             }
             Err(newer @ Damage::Newer { .. }) => Err(newer),
-            // A turn that is missing shows in the one that follows it.
+            // A transaction that is missing shows in the one that follows it.
             _ => Ok(()),
         }
     }
 
     /// The next leader's epoch must be higher, or its turns could be confused with these.
     pub fn last_epoch(&self) -> u64 {
-        self.turns.keys().chain(self.snapshots.keys()).map(|(epoch, ..)| *epoch).max().unwrap_or(0)
+        self.transactions
+            .keys()
+            .chain(self.snapshots.keys())
+            .map(|(epoch, ..)| *epoch)
+            .max()
+            .unwrap_or(0)
     }
 
-    /// Whether more turns are missing than a leader that is killed can leave out.
+    /// Whether more transactions are missing than a leader that is killed can leave out.
     pub fn has_gap(&self) -> bool {
-        self.run(self.stream_end).unusable > TURNS_IN_FLIGHT
+        self.run(self.stream_end).unusable > TRANSACTIONS_IN_FLIGHT
     }
 
     /// Whether it has every row, with no help from the stream.
     pub(super) fn is_whole(&self) -> bool {
-        let Run { snapshot, turns, unusable } = self.run(Stamp::default());
-        (snapshot.is_some() || !turns.is_empty()) && unusable <= TURNS_IN_FLIGHT
+        let Run { snapshot, transactions, unusable } = self.run(Stamp::default());
+        (snapshot.is_some() || !transactions.is_empty()) && unusable <= TRANSACTIONS_IN_FLIGHT
     }
 
     /// Whether it goes on from the stream's end. An empty tail says nothing about what came later.
     pub(super) fn meets_stream(&self) -> bool {
-        let overlaps = self.turns.values().any(|turn| !turn.head.stamp.is_past(self.stream_end));
-        (overlaps || !self.run(self.stream_end).turns.is_empty()) && !self.has_gap()
+        let overlaps = self
+            .transactions
+            .values()
+            .any(|transaction| !transaction.head.stamp.is_past(self.stream_end));
+        (overlaps || !self.run(self.stream_end).transactions.is_empty()) && !self.has_gap()
     }
 
-    /// The newest unbroken run of turns from `end` on, or from a snapshot that is newer than that.
+    /// The newest unbroken run of transactions from `end` on, or from a snapshot that is newer than
+    /// that.
     ///
     /// The last of the run may never have been committed. Its leader did make it from those before
     /// it, and nobody has been told otherwise, so keeping it is as right as dropping it.
     fn run(&self, end: Stamp) -> Run {
-        let snapshot = self.snapshots.iter().rfind(|(_, turn)| turn.is_usable_after(end));
-        let end = snapshot.map_or(end, |(_, turn)| turn.head.stamp);
-        let usable: BTreeMap<_, _> = (self.turns.iter())
-            .filter(|(_, turn)| turn.is_usable_after(end))
-            .map(|(at, turn)| (*at, turn.head.follows))
+        let snapshot =
+            self.snapshots.iter().rfind(|(_, transaction)| transaction.is_usable_after(end));
+        let end = snapshot.map_or(end, |(_, transaction)| transaction.head.stamp);
+        let usable: BTreeMap<_, _> = (self.transactions.iter())
+            .filter(|(_, transaction)| transaction.is_usable_after(end))
+            .map(|(at, transaction)| (*at, transaction.head.follows))
             .collect();
-        // Each turn that follows from `end`, with the one before it if that is here too.
+        // Each transaction that follows from `end`, with the one before it if that is here too.
         let mut linked = BTreeMap::new();
         for (&at, &follows) in &usable {
             let before = match previous(&usable, follows, end) {
@@ -237,26 +252,28 @@ impl Tail {
             linked.insert(at, before);
         }
         let newest = linked.keys().next_back().copied();
-        let mut turns: Vec<_> = std::iter::successors(newest, |at| *linked.get(at)?).collect();
-        turns.reverse();
+        let mut transactions: Vec<_> =
+            std::iter::successors(newest, |at| *linked.get(at)?).collect();
+        transactions.reverse();
         let unusable = usable.keys().filter(|at| Some(**at) > newest).count();
-        Run { snapshot: snapshot.map(|(at, _)| *at), turns, unusable }
+        Run { snapshot: snapshot.map(|(at, _)| *at), transactions, unusable }
     }
 }
 
-/// Where the turn before a synced one is.
+/// Where the transaction before a synced one is.
 enum Previous {
     UpToEnd,
     InTail(Order),
     Missing,
 }
 
-fn previous(turns: &BTreeMap<Order, Follows>, follows: Follows, end: Stamp) -> Previous {
+fn previous(transactions: &BTreeMap<Order, Follows>, follows: Follows, end: Stamp) -> Previous {
     match follows {
-        Follows::Turn(stamp) if stamp.is_past(end) => Previous::InTail(order(stamp)),
-        Follows::Turn(_) => Previous::UpToEnd,
+        Follows::Transaction(stamp) if stamp.is_past(end) => Previous::InTail(order(stamp)),
+        Follows::Transaction(_) => Previous::UpToEnd,
         Follows::LastUpTo(stamp) => {
-            let mut term = turns.range((stamp.epoch, 0, 0)..=order(stamp)).map(|(at, _)| *at);
+            let mut term =
+                transactions.range((stamp.epoch, 0, 0)..=order(stamp)).map(|(at, _)| *at);
             match term.rfind(|(.., leader)| *leader == stamp.leader) {
                 Some(at) => Previous::InTail(at),
                 None if !stamp.is_past(end) || stamp.is_same_term(end) => Previous::UpToEnd,
@@ -287,42 +304,45 @@ mod tests {
         Change::Note(format!("{}.{}", stamp.epoch, stamp.seq).into(), Some(Box::new(Json::of(&0))))
     }
 
-    fn push(unsynced: &mut Unsynced, turn: Stamp, changes: &[Change], sweep: Option<Stamp>) {
+    fn push(unsynced: &mut Unsynced, transaction: Stamp, changes: &[Change], sweep: Option<Stamp>) {
         let mut ledger = Ledger::default();
-        (ledger.last, ledger.anchor) = (turn, sweep.map(|stamp| Anchor { offset: 0, stamp }));
-        unsynced.push(turn, &ledger, changes.into());
+        (ledger.last, ledger.anchor) =
+            (transaction, sweep.map(|stamp| Anchor { offset: 0, stamp }));
+        unsynced.push(transaction, &ledger, changes.into());
     }
 
-    /// The stream ends at turn 1.3. Each turn of the tail comes with the one that it follows.
-    fn restored(turns: &[(Stamp, Follows)]) -> (Vec<Change>, usize) {
+    /// The stream ends at transaction 1.3. Each transaction of the tail comes with the one that it
+    /// follows.
+    fn restored(transactions: &[(Stamp, Follows)]) -> (Vec<Change>, usize) {
         let (mut unsynced, mut tail) = (Unsynced::default(), Tail::new(stamp(1, 3)));
         let mut store = Store::default();
         store.apply(&row(stamp(1, 2)));
         push(&mut unsynced, stamp(1, 3), &[], None);
-        for &(stamp, follows) in turns.iter().rev() {
+        for &(stamp, follows) in transactions.iter().rev() {
             let head = Head::Synced(Synced { stamp, follows, last_token: 0, piece: 0, pieces: 1 });
             tail.add(&Record::new(head, Changes::from(&[row(stamp)][..]).bytes()).encode())
                 .unwrap();
         }
-        let first = unsynced.into_first_turn(Some(tail), &store);
+        let first = unsynced.into_first_transaction(Some(tail), &store);
         (first.changes, first.unusable)
     }
 
     #[test]
-    fn turns_count_up_to_a_gap() {
-        let turns = [(3, 1), (5, 3), (6, 5), (9, 7)];
-        let turns = turns.map(|(seq, before)| (stamp(1, seq), Follows::Turn(stamp(1, before))));
-        assert_eq!(restored(&turns), (vec![row(stamp(1, 5)), row(stamp(1, 6))], 1));
+    fn transactions_count_up_to_a_gap() {
+        let transactions = [(3, 1), (5, 3), (6, 5), (9, 7)];
+        let transactions = transactions
+            .map(|(seq, before)| (stamp(1, seq), Follows::Transaction(stamp(1, before))));
+        assert_eq!(restored(&transactions), (vec![row(stamp(1, 5)), row(stamp(1, 6))], 1));
     }
 
     #[test]
-    fn a_deposed_leaders_turns_count_only_as_far_as_its_successor_says() {
-        let turns = [
-            (stamp(1, 4), Follows::Turn(stamp(1, 2))),
+    fn a_deposed_leaders_transactions_count_only_as_far_as_its_successor_says() {
+        let transactions = [
+            (stamp(1, 4), Follows::Transaction(stamp(1, 2))),
             (stamp(2, 1), Follows::LastUpTo(stamp(1, 5))),
-            (stamp(1, 8), Follows::Turn(stamp(1, 4))),
+            (stamp(1, 8), Follows::Transaction(stamp(1, 4))),
         ];
-        assert_eq!(restored(&turns), (vec![row(stamp(1, 4)), row(stamp(2, 1))], 0));
+        assert_eq!(restored(&transactions), (vec![row(stamp(1, 4)), row(stamp(2, 1))], 0));
     }
 
     #[test]
@@ -332,28 +352,32 @@ mod tests {
 
     #[test]
     fn a_snapshot_bridges_a_gap_and_deletes_the_rows_that_it_lacks() {
-        let turns = [
-            (stamp(1, 4), Follows::Turn(stamp(1, 2))),
+        let transactions = [
+            (stamp(1, 4), Follows::Transaction(stamp(1, 2))),
             (stamp(2, 9), Follows::Nothing),
-            (stamp(2, 11), Follows::Turn(stamp(2, 8))),
+            (stamp(2, 11), Follows::Transaction(stamp(2, 8))),
         ];
         let deleted = Change::Note("1.2".into(), None);
-        assert_eq!(restored(&turns), (vec![deleted, row(stamp(2, 11)), row(stamp(2, 9))], 0));
+        assert_eq!(
+            restored(&transactions),
+            (vec![deleted, row(stamp(2, 11)), row(stamp(2, 9))], 0)
+        );
     }
 
     #[test]
     fn a_snapshot_that_the_stream_has_passed_is_not_used() {
-        let turns = [(stamp(1, 1), Follows::Nothing), (stamp(1, 4), Follows::Turn(stamp(1, 2)))];
-        assert_eq!(restored(&turns), (vec![row(stamp(1, 4))], 0));
+        let transactions =
+            [(stamp(1, 1), Follows::Nothing), (stamp(1, 4), Follows::Transaction(stamp(1, 2)))];
+        assert_eq!(restored(&transactions), (vec![row(stamp(1, 4))], 0));
     }
 
     #[test]
-    fn rows_that_were_never_in_the_tail_need_a_snapshot_until_a_later_turn_is_committed() {
+    fn rows_that_were_never_in_the_tail_need_a_snapshot_until_a_later_transaction_is_committed() {
         let mut unsynced = Unsynced::default();
         unsynced.note_outside_tail(stamp(1, 9));
         let needs = [1, 2, 3].map(|seq| {
             push(&mut unsynced, stamp(2, seq), &[], None);
-            unsynced.clone().into_first_turn(None, &Store::default()).needs_snapshot
+            unsynced.clone().into_first_transaction(None, &Store::default()).needs_snapshot
         });
         assert_eq!(needs, [true, true, false]);
     }
@@ -362,21 +386,27 @@ mod tests {
     fn a_reader_that_began_at_a_sweep_writes_again_what_any_other_would() {
         let [warm, cold] = [1, 5].map(|from| {
             let mut unsynced = Unsynced::default();
-            for turn in (from..=5).map(|seq| stamp(1, seq)) {
-                push(&mut unsynced, turn, &[row(turn)], (turn.seq == 5).then_some(turn));
+            for transaction in (from..=5).map(|seq| stamp(1, seq)) {
+                push(
+                    &mut unsynced,
+                    transaction,
+                    &[row(transaction)],
+                    (transaction.seq == 5).then_some(transaction),
+                );
             }
-            let FirstTurn { changes, follows, .. } =
-                unsynced.into_first_turn(None, &Store::default());
+            let FirstTransaction { changes, follows, .. } =
+                unsynced.into_first_transaction(None, &Store::default());
             (changes, follows)
         });
         assert_eq!(warm, cold);
     }
 
     #[test]
-    fn a_successor_writes_the_last_turns_again() {
+    fn a_successor_writes_the_last_transactions_again() {
         let mut unsynced = Unsynced::default();
         (1..=5).for_each(|seq| push(&mut unsynced, stamp(1, seq), &[row(stamp(1, seq))], None));
-        let FirstTurn { changes, follows, .. } = unsynced.into_first_turn(None, &Store::default());
+        let FirstTransaction { changes, follows, .. } =
+            unsynced.into_first_transaction(None, &Store::default());
         assert_eq!(
             (changes, follows),
             (vec![row(stamp(1, 4)), row(stamp(1, 5))], Follows::LastUpTo(stamp(1, 3)))

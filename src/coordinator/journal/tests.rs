@@ -63,7 +63,7 @@ impl Stream {
         self.writer = Writer::new(&self.leader.ledger, POLICY);
     }
 
-    /// The records of a turn, which are yet to be appended.
+    /// The records of a transaction, which are yet to be appended.
     fn write(&mut self, changes: &[Change]) -> Vec<Vec<u8>> {
         let mut store = self.leader.state.clone();
         changes.iter().for_each(|change| store.follow(change));
@@ -74,9 +74,11 @@ impl Stream {
         self.write(changes).into_iter().for_each(|record| self.append(record));
     }
 
-    fn churn(turns: usize) -> Stream {
+    fn churn(transactions: usize) -> Stream {
         let mut stream = Stream::new();
-        (0..turns).for_each(|turn| stream.commit(&[row((turn % 40) as u8, 1 + turn % 100)]));
+        (0..transactions).for_each(|transaction| {
+            stream.commit(&[row((transaction % 40) as u8, 1 + transaction % 100)])
+        });
         stream
     }
 
@@ -118,7 +120,7 @@ impl Stream {
         let mut salvage = Salvage::default();
         let mut messages = self.messages.iter().zip(0..).skip(self.first);
         messages.try_for_each(|(message, offset)| salvage.read(offset, message))?;
-        salvage.restore(Tail::for_repair(salvage.last_turn()));
+        salvage.restore(Tail::for_repair(salvage.last_transaction()));
         let (_, store, losses) = salvage.finish();
         Ok((rows(&store), losses))
     }
@@ -139,7 +141,7 @@ fn only_the_first_takeover_of_an_epoch_counts_and_it_fences_the_old_leader() {
 }
 
 #[test]
-fn a_turn_counts_only_with_all_its_parts_and_nothing_counts_after_a_gap() {
+fn a_transaction_counts_only_with_all_its_parts_and_nothing_counts_after_a_gap() {
     for lost in 0..3 {
         let mut stream = Stream::new();
         let mut parts = stream.write(&[row(1, 5), row(2, 400)]);
@@ -317,7 +319,7 @@ fn a_follower_keeps_its_memory_while_the_stream_is_trimmed_or_deleted() {
 
     // It begins to write them again. A reader without them must not take that part for the whole.
     let mut new = Stream::new();
-    new.writer.sweep_now(TurnStart::Rewrite);
+    new.writer.sweep_now(TransactionStart::Rewrite);
     while new.writer.is_hurried() {
         let records = new.writer.write(&[], follower.state(), &new.leader.ledger);
         records.into_iter().for_each(|record| new.append(record));
@@ -327,8 +329,9 @@ fn a_follower_keeps_its_memory_while_the_stream_is_trimmed_or_deleted() {
     }
 }
 
-/// Some rows to write, and how many of the turn's records land before its leader is replaced.
-fn any_turn() -> impl Strategy<Value = (Vec<Change>, Option<usize>)> {
+/// Some rows to write, and how many of the transaction's records land before its leader is
+/// replaced.
+fn any_transaction() -> impl Strategy<Value = (Vec<Change>, Option<usize>)> {
     let row = (0..30_u8, prop_oneof![Just(0), 1..900_usize]).prop_map(|(id, bytes)| row(id, bytes));
     (prop::collection::vec(row, 0..3), prop::option::weighted(0.15, 0..12_usize))
 }
@@ -338,10 +341,10 @@ proptest! {
 
     #[test]
     fn replay_from_any_sweep_equals_replay_from_the_start(
-        turns in prop::collection::vec(any_turn(), 40..60),
+        transactions in prop::collection::vec(any_transaction(), 40..60),
     ) {
         let mut stream = Stream::new();
-        for (changes, landed) in turns {
+        for (changes, landed) in transactions {
             let mut records = stream.write(&changes).into_iter();
             records.by_ref().take(landed.unwrap_or(usize::MAX)).for_each(|it| stream.append(it));
             if landed.is_some() {

@@ -19,7 +19,7 @@ pub(crate) struct Trims {
     trims_left: u8,
     /// For the last two trims: what a reader then needed of the stream, and all written since.
     needed_bytes: [u64; 2],
-    /// Whether the tail has a snapshot that will outlast all turns before the next trim.
+    /// Whether the tail has a snapshot that will outlast all transactions before the next trim.
     has_snapshot: bool,
 }
 
@@ -53,8 +53,9 @@ impl Trims {
         self.trims_left = 2 + u8::from(is_trimming);
     }
 
-    /// Whether this turn is to have a snapshot. Retention drops whole segments, and turns are in
-    /// flight, so the first comes while an eighth of the stream is still to spare.
+    /// Whether this transaction is to have a snapshot. Retention drops whole segments, and
+    /// transactions are in flight, so the first comes while an eighth of the stream is still to
+    /// spare.
     pub fn takes_snapshot(&mut self, is_trimming: bool) -> bool {
         let is_wrapping =
             self.needed_bytes.iter().any(|it| *it > self.policy.journal_bytes / 8 * 7);
@@ -83,10 +84,10 @@ mod tests {
         let (mut trims, mut trimmed, mut snapshots) = (Trims::new(policy, 0), vec![], vec![]);
         let seconds = load.iter().flat_map(|&(mib, seconds)| (0..seconds).map(move |_| mib));
         for (mib, second) in seconds.zip(1..) {
-            let (is_trimming, turn) = (trims.tick(), [vec![0; mib << 20]]);
+            let (is_trimming, transaction) = (trims.tick(), [vec![0; mib << 20]]);
             if mib > 0 {
-                trims.on_append(&turn);
-                trims.on_sync(&turn, is_trimming);
+                trims.on_append(&transaction);
+                trims.on_sync(&transaction, is_trimming);
             }
             snapshots.extend(trims.takes_snapshot(is_trimming).then_some(second));
             if is_trimming {

@@ -1,11 +1,13 @@
-//! From a turn's changes to records, each with a slice of the sweep.
+//! From a transaction's changes to records, each with a slice of the sweep.
 //!
 //! A client cannot trim a stream. So every live row is written again now and then, and the
 //! stream's retention, by size, drops what came before.
 
 use super::{
     Ledger,
-    record::{Follows, Head, Part, Record, Stamp, Synced, TurnEnd, TurnStart, append},
+    record::{
+        Follows, Head, Part, Record, Stamp, Synced, TransactionEnd, TransactionStart, append,
+    },
 };
 use crate::{
     coordinator::store::{Change, Changes, Store},
@@ -14,9 +16,9 @@ use crate::{
 
 const MIB: u64 = 1 << 20;
 /// What a record is taken to weigh beyond its rows. The broker adds less, but a replay pays by the
-/// message, so a run of tiny turns should bring on a sweep too.
+/// message, so a run of tiny transactions should bring on a sweep too.
 pub(super) const RECORD_BYTES: u64 = 1_024;
-/// A sweep's bytes for each byte of a turn's own. Above 1, a sweep outruns any growth.
+/// A sweep's bytes for each byte of a transaction's own. Above 1, a sweep outruns any growth.
 const SWEEP_SPEED: u64 = 2;
 
 /// When to sweep and to trim, and how much of the stream that needs.
@@ -26,7 +28,7 @@ pub(crate) struct Retention {
     /// A sweep begins once twice the stored bytes have been written, within these bounds.
     pub min_churn_bytes: u64,
     pub max_churn_bytes: u64,
-    /// The synced tail keeps a turn for at least this many seconds of a leader's time.
+    /// The synced tail keeps a transaction for at least this many seconds of a leader's time.
     pub tail_seconds: u32,
     /// While it has less than this to keep, it keeps it for longer.
     pub light_tail_bytes: u64,
@@ -59,7 +61,8 @@ impl Retention {
         (2 * store.bytes()).min(self.max_churn_bytes).max(self.min_churn_bytes)
     }
 
-    /// The messages that give the synced tail every row. `stamp` is of the store's last turn.
+    /// The messages that give the synced tail every row. `stamp` is of the store's last
+    /// transaction.
     pub fn snapshot(&self, stamp: Stamp, store: &Store) -> Vec<Vec<u8>> {
         let mut rows = Vec::new();
         store.rows_after(None).for_each(|row| append(&mut rows, &row));
@@ -87,9 +90,9 @@ pub(crate) struct Writer {
     policy: Retention,
     /// Of the last record written, which may not have been read back.
     stamp: Stamp,
-    ending: TurnEnd,
-    /// How the next turn begins, if that is to be with a new sweep.
-    next_start: Option<TurnStart>,
+    ending: TransactionEnd,
+    /// How the next transaction begins, if that is to be with a new sweep.
+    next_start: Option<TransactionStart>,
     /// The sweep under way goes on whether or not rows change.
     is_hurried: bool,
 }
@@ -105,8 +108,9 @@ impl Writer {
         self.stamp
     }
 
-    /// Has the next turns write every row as fast as they can. It abandons any sweep under way.
-    pub fn sweep_now(&mut self, start: TurnStart) {
+    /// Has the next transactions write every row as fast as they can. It abandons any sweep under
+    /// way.
+    pub fn sweep_now(&mut self, start: TransactionStart) {
         (self.next_start, self.is_hurried) = (Some(start), true);
     }
 
@@ -114,7 +118,7 @@ impl Writer {
         self.is_hurried
     }
 
-    /// Whether the next turn begins a sweep.
+    /// Whether the next transaction begins a sweep.
     pub fn begins_sweep(&self) -> bool {
         self.next_start.is_some()
     }
@@ -129,12 +133,12 @@ impl Writer {
         store.bytes() + self.ending.churn_bytes + if self.is_sweeping() { one_more } else { 0 }
     }
 
-    /// One turn. `store` is as it is after `changes`.
+    /// One transaction. `store` is as it is after `changes`.
     pub fn write(&mut self, changes: &[Change], store: &Store, ledger: &Ledger) -> Vec<Vec<u8>> {
         self.write_rows(Changes::from(changes).bytes().into(), store, ledger)
     }
 
-    /// The same, with the messages that copy the turn to the synced tail.
+    /// The same, with the messages that copy the transaction to the synced tail.
     pub fn write_synced(
         &mut self,
         changes: &Changes,
@@ -158,14 +162,14 @@ impl Writer {
         self.ending.churn_bytes = self.ending.churn_bytes.saturating_add(own_bytes);
         if !self.is_sweeping() && self.ending.churn_bytes >= self.policy.churn_between_sweeps(store)
         {
-            self.next_start = Some(TurnStart::TurnAndSweep);
+            self.next_start = Some(TransactionStart::TransactionAndSweep);
         }
-        self.records(&rows, start.unwrap_or(TurnStart::Turn), store, ledger)
+        self.records(&rows, start.unwrap_or(TransactionStart::Transaction), store, ledger)
     }
 
     fn sweep(&mut self, rows: &mut Vec<u8>, store: &Store, begins: bool, slice_bytes: u64) {
         if begins {
-            self.ending = TurnEnd::default();
+            self.ending = TransactionEnd::default();
         }
         let enough = rows.len() as u64 + slice_bytes;
         let after = self.ending.swept_through.take();
@@ -179,7 +183,7 @@ impl Writer {
     fn records(
         &mut self,
         rows: &[u8],
-        start: TurnStart,
+        start: TransactionStart,
         store: &Store,
         ledger: &Ledger,
     ) -> Vec<Vec<u8>> {

@@ -18,11 +18,11 @@ pub(crate) enum Action {
         seq: u64,
         messages: Vec<Vec<u8>>,
     },
-    /// Read all that the synced tail holds past this turn, and report it.
+    /// Read all that the synced tail holds past this transaction, and report it.
     ReadTail(Stamp),
     /// Drop what the synced tail was given before the last trim.
     TrimTail,
-    /// Its turn is committed.
+    /// Its transaction is committed.
     Effect(Effect),
     Probe(Name),
     Measure(Name),
@@ -39,10 +39,12 @@ pub(crate) enum Action {
     Reject(u64),
     /// Another has won. Close the inbox's connection, and stand only on a delivery over a new one.
     LeaveInbox,
+    /// Say that this invariant has failed. Carry out all other actions, and then [step down](StepDown::Broken).
+    Broken(String),
     /// Say that the message at this offset is no record.
     WarnOfForeign(u64),
-    /// Say that the stream lacked turns which the tail had, and how many it could not use.
-    WarnOfLostTurns {
+    /// Say that the stream lacked transactions which the tail had, and how many it could not use.
+    WarnOfLostTransactions {
         restored: usize,
         unusable: usize,
     },
@@ -55,6 +57,8 @@ pub(crate) enum StepDown {
     Deposed,
     #[error("the journal has lost records that this coordinator wrote or read")]
     LostRecords,
+    #[error("an invariant has failed, so this coordinator reads the journal afresh")]
+    Broken,
     /// A restart would come to the same damage.
     #[error(transparent)]
     Damaged(#[from] Damage),

@@ -1,4 +1,4 @@
-//! A leader's turns: apply the calls, append and sync the rows, and only then answer.
+//! A leader's transactions: apply the calls, append and sync the rows, and only then answer.
 
 use std::collections::VecDeque;
 
@@ -9,8 +9,8 @@ use super::{
 use crate::{
     coordinator::{
         journal::{
-            FirstTurn, Follower, Follows, Head, Ledger, Position, Record, Retention, Stamp,
-            TURNS_IN_FLIGHT, Trims, TurnStart, Writer,
+            FirstTransaction, Follower, Follows, Head, Ledger, Position, Record, Retention, Stamp,
+            TRANSACTIONS_IN_FLIGHT, TransactionStart, Trims, Writer,
         },
         rules::{Effect, Input, Inquiry, Rules},
         store::{Change, Changes},
@@ -18,11 +18,12 @@ use crate::{
     protocol::{Span, Time},
 };
 
-/// Changes that nobody is waiting to hear of may wait this long to share another turn's record...
+/// Changes that nobody is waiting to hear of may wait this long to share another transaction's
+/// record...
 const LINGER: Span = Span(20);
 /// ...while they are no more than this.
 const LINGERING_CHANGES: usize = 1_000;
-/// A larger turn may well be slow rather than lost, and is not appended twice.
+/// A larger transaction may well be slow rather than lost, and is not appended twice.
 const REPEATABLE_PARTS: usize = 8;
 
 const TRIMMED: &str = "the journal was trimmed while it was still needed, so the leader has written \
@@ -35,13 +36,13 @@ pub(super) struct Leader {
     pub ledger: Ledger,
     /// It has read on from a bookmark, after what may have been a power cut.
     pub may_be_torn: bool,
-    /// After the last turn that it has read back.
+    /// After the last transaction that it has read back.
     position: Position,
     writer: Writer,
     open: Open,
     /// Appended and not yet committed, oldest first.
-    in_flight: VecDeque<Turn>,
-    /// What the next synced turn follows.
+    in_flight: VecDeque<Transaction>,
+    /// What the next synced transaction follows.
     follows: Follows,
     policy: Retention,
     trims: Trims,
@@ -61,7 +62,7 @@ struct Open {
     needs_snapshot: bool,
 }
 
-struct Turn {
+struct Transaction {
     /// Of its first part.
     first: Stamp,
     /// These two are kept until it is read back.
@@ -73,7 +74,8 @@ struct Turn {
     /// How many ticks have passed since it was appended.
     age: u32,
     is_synced: bool,
-    /// It is synced after the turn, so that the tail has none of a turn that does not count.
+    /// It is synced after the transaction, so that the tail has none of a transaction that does not
+    /// count.
     snapshot: Option<Vec<Vec<u8>>>,
     effects: Vec<Effect>,
     last_delivery: Option<u64>,
@@ -85,7 +87,7 @@ impl Leader {
         mut rules: Rules,
         mut position: Position,
         policy: Retention,
-        first: FirstTurn,
+        first: FirstTransaction,
         now: Time,
         actions: &mut Vec<Action>,
     ) -> Leader {
@@ -94,7 +96,7 @@ impl Leader {
         rules.lead(position.ledger.last().epoch, now);
         let mut writer = Writer::new(&position.ledger, policy);
         if position.is_adopted {
-            writer.sweep_now(TurnStart::Rewrite);
+            writer.sweep_now(TransactionStart::Rewrite);
             position.unsynced.note_outside_tail(writer.last());
             rules.apply(Input::Warning("journal", DELETED.into()), now);
         }
@@ -116,9 +118,14 @@ impl Leader {
         leader
     }
 
-    /// Goes back to the last turn that it has read back. The stream may yet bring the later ones.
+    /// Goes back to the last transaction that it has read back. The stream may yet bring the later
+    /// ones.
     pub fn step_down(mut self) -> Follower<Rules> {
-        let undo = self.in_flight.into_iter().flat_map(|turn| turn.undo).chain(self.open.undo);
+        let undo = self
+            .in_flight
+            .into_iter()
+            .flat_map(|transaction| transaction.undo)
+            .chain(self.open.undo);
         self.rules.step_down(undo.collect());
         Follower::at(self.position, self.rules)
     }
@@ -131,7 +138,7 @@ impl Leader {
     /// Writes every row again, so that no reader needs what the stream has so far.
     pub fn sweep_now(&mut self) {
         if !self.writer.is_hurried() {
-            self.writer.sweep_now(TurnStart::TurnAndSweep);
+            self.writer.sweep_now(TransactionStart::TransactionAndSweep);
         }
     }
 
@@ -150,10 +157,10 @@ impl Leader {
 
     pub fn forget_deliveries(&mut self) {
         self.open.last_delivery = None;
-        self.in_flight.iter_mut().for_each(|turn| turn.last_delivery = None);
+        self.in_flight.iter_mut().for_each(|transaction| transaction.last_delivery = None);
     }
 
-    pub fn turn(&mut self, now: Time, actions: &mut Vec<Action>) {
+    pub fn end_transaction(&mut self, now: Time, actions: &mut Vec<Action>) {
         if !self.may_append() {
             return;
         }
@@ -161,8 +168,8 @@ impl Leader {
         if self.is_rewriting() {
             return self.append(Vec::new(), actions);
         }
-        let is_full = self.rules.is_turn_full();
-        let mut output = self.rules.end_turn(now);
+        let is_full = self.rules.is_transaction_full();
+        let mut output = self.rules.end_transaction(now);
         let leader = self.ledger.last().leader;
         actions.extend(output.inquiries.into_iter().map(|inquiry| match inquiry {
             Inquiry::Probe(caller) => Action::Probe(caller),
@@ -174,10 +181,11 @@ impl Leader {
         self.open.undo.append(&mut output.undo);
 
         if output.effects.is_empty() && self.open.changes.is_empty() && !self.open.is_forced {
-            // Nothing to append, but an ack is cumulative and must not overtake an earlier turn.
+            // Nothing to append, but an ack is cumulative and must not overtake an earlier
+            // transaction.
             let tag = self.open.last_delivery.take();
             match self.in_flight.back_mut() {
-                Some(turn) => turn.last_delivery = tag.or(turn.last_delivery),
+                Some(transaction) => transaction.last_delivery = tag.or(transaction.last_delivery),
                 None => actions.extend(tag.map(Action::Ack)),
             }
             return;
@@ -193,7 +201,7 @@ impl Leader {
 
     /// A reader may begin at a sweep, and takes all that came before it to be synced.
     fn may_append(&self) -> bool {
-        self.in_flight.len() < if self.writer.begins_sweep() { 1 } else { TURNS_IN_FLIGHT }
+        self.in_flight.len() < if self.writer.begins_sweep() { 1 } else { TRANSACTIONS_IN_FLIGHT }
     }
 
     fn append(&mut self, effects: Vec<Effect>, actions: &mut Vec<Action>) {
@@ -201,8 +209,9 @@ impl Leader {
         let Open { changes, undo, last_delivery, trims_tail, needs_snapshot, .. } =
             std::mem::take(&mut self.open);
         let (store, ledger) = (self.rules.store(), &self.ledger);
-        // A turn that changes nothing has nothing to lose, but it still waits for those before it.
-        let is_synced = changes.is_empty() && matches!(self.follows, Follows::Turn(_));
+        // A transaction that changes nothing has nothing to lose, but it still waits for those
+        // before it.
+        let is_synced = changes.is_empty() && matches!(self.follows, Follows::Transaction(_));
         let records = if is_synced {
             self.writer.write(&[], store, ledger)
         } else {
@@ -210,7 +219,7 @@ impl Leader {
                 self.writer.write_synced(&changes, self.follows, store, ledger);
             self.trims.on_sync(&messages, trims_tail);
             actions.push(Action::Sync { seq: self.writer.last().seq, messages });
-            self.follows = Follows::Turn(self.writer.last());
+            self.follows = Follows::Transaction(self.writer.last());
             records
         };
         self.trims.on_append(&records);
@@ -220,7 +229,7 @@ impl Leader {
         let kept = if records.len() <= REPEATABLE_PARTS { records.clone() } else { Vec::new() };
         actions.extend(records.into_iter().map(Action::Append));
         let seq = self.writer.last().seq;
-        self.in_flight.push_back(Turn {
+        self.in_flight.push_back(Transaction {
             first,
             changes,
             undo,
@@ -240,21 +249,30 @@ impl Leader {
     /// A stream whose node dies drops the appends that were on their way. If they were only slow,
     /// their second copies count for nothing.
     pub fn tick(&mut self, actions: &mut Vec<Action>) {
-        self.in_flight.iter_mut().for_each(|turn| turn.age += 1);
-        let mut unread =
-            self.in_flight.iter().filter(|turn| turn.seq > self.ledger.last().seq).peekable();
+        self.in_flight.iter_mut().for_each(|transaction| transaction.age += 1);
+        let mut unread = self
+            .in_flight
+            .iter()
+            .filter(|transaction| transaction.seq > self.ledger.last().seq)
+            .peekable();
         if unread.peek().is_some_and(|oldest| oldest.age.is_multiple_of(2)) {
-            let turns = unread.take_while(|turn| !turn.records.is_empty());
-            actions.extend(turns.flat_map(|turn| turn.records.clone()).map(Action::Append));
+            let transactions = unread.take_while(|transaction| !transaction.records.is_empty());
+            actions.extend(
+                transactions
+                    .flat_map(|transaction| transaction.records.clone())
+                    .map(Action::Append),
+            );
         }
         // The trim waits for a turn to commit, which shows that this is still the leader.
-        if self.in_flight.iter().all(|turn| !turn.trims_tail) && self.trims.tick() {
+        if self.in_flight.iter().all(|transaction| !transaction.trims_tail) && self.trims.tick() {
             (self.open.is_forced, self.open.trims_tail) = (true, true);
         }
     }
 
     pub fn on_synced(&mut self, seq: u64, actions: &mut Vec<Action>) {
-        self.in_flight.iter_mut().for_each(|turn| turn.is_synced |= turn.seq == seq);
+        self.in_flight
+            .iter_mut()
+            .for_each(|transaction| transaction.is_synced |= transaction.seq == seq);
         self.commit(actions);
     }
 
@@ -278,14 +296,16 @@ impl Leader {
         if is_from_ahead || read.is_past(written) {
             return Err(StepDown::LostRecords);
         }
-        if let Some(turn) = self.in_flight.iter_mut().find(|turn| counts && turn.seq == read.seq) {
+        if let Some(transaction) =
+            self.in_flight.iter_mut().find(|transaction| counts && transaction.seq == read.seq)
+        {
             self.position.advance(offset, &self.ledger);
             self.position.unsynced.push(
-                turn.first,
+                transaction.first,
                 &self.ledger,
-                std::mem::take(&mut turn.changes),
+                std::mem::take(&mut transaction.changes),
             );
-            turn.undo = Vec::new();
+            transaction.undo = Vec::new();
         }
         // A new standby then knows that the stream is whole, and can take over without the tail.
         self.open.is_forced |= matches!(head, Head::Mark { .. });
@@ -293,19 +313,20 @@ impl Leader {
         Ok(())
     }
 
-    /// Releases the turns that are both read back and synced.
+    /// Releases the transactions that are both read back and synced.
     fn commit(&mut self, actions: &mut Vec<Action>) {
         let read = self.ledger.last().seq;
-        while let Some(mut turn) =
-            self.in_flight.pop_front_if(|turn| turn.is_synced && turn.seq <= read)
+        while let Some(mut transaction) = self
+            .in_flight
+            .pop_front_if(|transaction| transaction.is_synced && transaction.seq <= read)
         {
-            if let Some(messages) = turn.snapshot.take() {
-                actions.push(Action::Sync { seq: turn.seq, messages });
-                return self.in_flight.push_front(Turn { is_synced: false, ..turn });
+            if let Some(messages) = transaction.snapshot.take() {
+                actions.push(Action::Sync { seq: transaction.seq, messages });
+                return self.in_flight.push_front(Transaction { is_synced: false, ..transaction });
             }
-            actions.extend(turn.effects.into_iter().map(Action::Effect));
-            actions.extend(turn.last_delivery.map(Action::Ack));
-            if turn.trims_tail {
+            actions.extend(transaction.effects.into_iter().map(Action::Effect));
+            actions.extend(transaction.last_delivery.map(Action::Ack));
+            if transaction.trims_tail {
                 actions.push(Action::TrimTail);
                 self.trims.on_trim(self.writer.needed_bytes(self.rules.store()));
             }
@@ -338,10 +359,10 @@ impl Leader {
 
     fn plant_faults(&mut self, actions: &mut Vec<Action>) {
         use crate::coordinator::simulator::Planted;
-        for turn in &mut self.in_flight {
-            turn.is_synced |= Planted::AnswerBeforeSync.is_in();
+        for transaction in &mut self.in_flight {
+            transaction.is_synced |= Planted::AnswerBeforeSync.is_in();
             if Planted::AnswerBeforeReadBack.is_in() {
-                actions.extend(turn.effects.drain(..).map(Action::Effect));
+                actions.extend(transaction.effects.drain(..).map(Action::Effect));
             }
         }
     }

@@ -5,6 +5,7 @@
 //! [cannot go on](StepDown), its owner connects again and [restarts](Replica::restart) it.
 
 mod action;
+mod broken;
 mod leader;
 mod message;
 
@@ -14,7 +15,9 @@ pub(crate) use message::{Control, InboxMessage};
 
 use crate::{
     coordinator::{
-        journal::{Follower, Progress, Retention, Start, State, TURNS_IN_FLIGHT, Tail, VERSION},
+        journal::{
+            Follower, Progress, Retention, Start, State, TRANSACTIONS_IN_FLIGHT, Tail, VERSION,
+        },
         rules::{Input, Peer, Rules, Settings},
         store::{Change, Store},
     },
@@ -143,11 +146,11 @@ impl Replica {
     fn lead(&mut self, follower: Follower<Rules>, tail: Option<Tail>, now: Time) {
         let (position, rules) = follower.into_state();
         let may_be_torn = position.has_resumed && tail.is_some();
-        let first = position.unsynced.clone().into_first_turn(tail, rules.store());
+        let first = position.unsynced.clone().into_first_transaction(tail, rules.store());
         // A leader that is killed can leave this many in the tail alone.
-        if first.restored + first.unusable > TURNS_IN_FLIGHT {
+        if first.restored + first.unusable > TRANSACTIONS_IN_FLIGHT {
             let (restored, unusable) = (first.restored, first.unusable);
-            self.actions.push(Action::WarnOfLostTurns { restored, unusable });
+            self.actions.push(Action::WarnOfLostTransactions { restored, unusable });
         }
         let mut leader = Leader::new(rules, position, self.policy, first, now, &mut self.actions);
         leader.may_be_torn = may_be_torn;
@@ -228,9 +231,10 @@ impl Replica {
         }
     }
 
-    /// Whether it leads, and has room in this turn for another message.
+    /// Whether it leads, and has room in this transaction for another message.
     pub fn takes_messages(&self) -> bool {
-        self.leader().is_some_and(|leader| !leader.is_rewriting() && !leader.rules.is_turn_full())
+        self.leader()
+            .is_some_and(|leader| !leader.is_rewriting() && !leader.rules.is_transaction_full())
     }
 
     /// A message from the fast inbox has no tag, since it is never delivered again.
@@ -250,7 +254,11 @@ impl Replica {
                 if cannot_be_answered {
                     return self.actions.extend(tag.map(Action::Reject));
                 }
-                Some(Input::Calls(envelope, body))
+                let input = Input::Calls(envelope.clone(), body);
+                if let Some(what) = self.as_leader(|leader, _| leader.rules.apply(input, now)) {
+                    self.set_aside(tag, envelope, body.unwrap_or_default(), &what);
+                }
+                None
             }
             InboxMessage::Control(Control::Marker { leader: id, .. }) if id != self.id => None,
             InboxMessage::Control(marker @ Control::Marker { number, .. }) => {
@@ -263,15 +271,13 @@ impl Replica {
                 != self.settings.name)
                 .then(|| Input::Standby { peer: *peer, lag: self.offset.saturating_sub(offset) }),
         };
-        input.into_iter().for_each(|input| leader.rules.apply(input, now));
-        tag.into_iter().for_each(|tag| leader.note_delivery(tag));
+        input.into_iter().for_each(|input| self.apply(input, now));
+        self.as_leader(|leader, _| tag.into_iter().for_each(|tag| leader.note_delivery(tag)));
     }
 
     /// For all that does not come through the inbox. Only a leader has a use for it.
     pub fn apply(&mut self, input: Input<'_>, now: Time) {
-        if let Mode::Leading(leader) = &mut self.mode {
-            leader.rules.apply(input, now);
-        }
+        self.as_leader(|leader, _| leader.rules.apply(input, now));
     }
 
     /// The inbox's channel has closed, and its delivery tags mean nothing now.
@@ -282,11 +288,10 @@ impl Replica {
         }
     }
 
-    /// Ends the turn, unless too many are in flight. Call it after any input, and at the deadline.
-    pub fn turn(&mut self, now: Time) {
-        if let Mode::Leading(leader) = &mut self.mode {
-            leader.turn(now, &mut self.actions);
-        }
+    /// Ends the transaction, unless too many are in flight. Call it after any input, and at the
+    /// deadline.
+    pub fn end_transaction(&mut self, now: Time) {
+        self.as_leader(|leader, actions| leader.end_transaction(now, actions));
     }
 
     pub fn deadline(&self) -> Option<Time> {
@@ -303,7 +308,7 @@ impl Replica {
         }
     }
 
-    /// The last turn whose effects it has released.
+    /// The last transaction whose effects it has released.
     #[cfg(test)]
     pub fn committed(&self) -> Option<crate::coordinator::journal::Stamp> {
         self.leader().map(Leader::committed)

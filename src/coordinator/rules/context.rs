@@ -1,4 +1,4 @@
-//! What every part of the rules works with: the store, the time, and the turn's output.
+//! What every part of the rules works with: the store, the time, and the transaction's output.
 
 use std::{collections::BTreeMap, ops::Deref};
 
@@ -14,8 +14,8 @@ use crate::{
     },
 };
 
-/// A turn takes on no more once its changed rows and its answers weigh this much.
-const TURN_BYTES: u64 = 2 << 20;
+/// A transaction takes on no more once its changed rows and its answers weigh this much.
+const TRANSACTION_BYTES: u64 = 2 << 20;
 /// Whatever the clock says, this leaves room for 2^48 more tokens below 2^53.
 const MAX_CLOCK_TOKEN: Token = (1 << 53) - (1 << 48);
 /// What is kept of an error when the store has no room for more.
@@ -155,16 +155,16 @@ impl Context {
         self.output_bytes += (self.output.changes.bytes().len() - before) as u64;
     }
 
-    pub fn is_turn_full(&self) -> bool {
-        self.output_bytes >= TURN_BYTES
+    pub fn is_transaction_full(&self) -> bool {
+        self.output_bytes >= TRANSACTION_BYTES
     }
 
-    /// Starts the count towards [`is_turn_full`](Context::is_turn_full) again.
+    /// Starts the count towards [`is_transaction_full`](Context::is_transaction_full) again.
     pub fn renew_budget(&mut self) {
         self.output_bytes = 0;
     }
 
-    /// The rows that this turn has changed so far, apart from works.
+    /// The rows that this transaction has changed so far, apart from works.
     pub fn written(&self) -> &[RowId] {
         &self.written
     }

@@ -81,8 +81,8 @@ use crate::{
     protocol::{Event, Span, Time, Token},
 };
 
-/// A turn stops acting on deadlines after about this many rows.
-const TURN_STEPS: usize = 20_000;
+/// A transaction stops acting on deadlines after about this many rows.
+const TRANSACTION_STEPS: usize = 20_000;
 /// Changing a row costs about as much as looking at this many.
 const ROUND_STEPS: usize = 5;
 const STANDBY_ROWS: usize = 500_000;
@@ -168,7 +168,8 @@ impl Rules {
         }
     }
 
-    /// Undoes all that the current turn has changed, and then these changes, from last to first.
+    /// Undoes all that the current transaction has changed, and then these changes, from last to
+    /// first.
     pub fn step_down(&mut self, mut undo: Vec<Change>) {
         undo.append(&mut self.cx.take_output().undo);
         for change in undo.iter().rev() {
@@ -213,7 +214,11 @@ impl Rules {
             Input::Published { key, serial, outcome } => {
                 works.on_published(cx, key, serial, outcome)
             }
-            Input::Measured { queue, depth } => {
+            Input::Measured { queue, mut depth } => {
+                // What the leader has read and has no room for is still the queue's to keep.
+                depth
+                    .iter_mut()
+                    .for_each(|it| it.ready = it.ready.saturating_add(self.takers.unacked(&queue)));
                 works.on_measured(cx, &queue, depth);
                 self.takers.on_measured(cx, works, &queue);
             }
@@ -233,13 +238,16 @@ impl Rules {
         self.pass_on_updates();
     }
 
-    /// Does what is due, up to a bound, and gives back all that has come of this turn.
-    pub fn end_turn(&mut self, now: Time) -> Output {
+    /// Does what is due, up to a bound, and gives back all that has come of this transaction.
+    pub fn end_transaction(&mut self, now: Time) -> Output {
         self.set_clock(now);
         // Deadlines have a budget of their own, or a flood of calls would leave them none.
         self.cx.renew_budget();
         let mut steps = 0;
-        while steps < TURN_STEPS && !self.is_turn_full() && self.next_deadline() <= now {
+        while steps < TRANSACTION_STEPS
+            && !self.is_transaction_full()
+            && self.next_deadline() <= now
+        {
             // Every part takes a step in each round, so that none can starve another.
             steps += ROUND_STEPS + self.reap_caller();
             self.works.dispatch(&mut self.cx);
@@ -257,15 +265,15 @@ impl Rules {
         self.listings.step(&mut self.cx, &mut self.works, &self.processes, &self.takers);
         self.gates.forward(&mut self.cx, &mut self.works);
         self.works.recall_early_claims(&mut self.cx);
-        self.receipts.end_turn(&mut self.cx, self.works.callers_mut());
+        self.receipts.end_transaction(&mut self.cx, self.works.callers_mut());
         self.cx.take_output()
     }
 
-    pub fn is_turn_full(&self) -> bool {
-        self.cx.is_turn_full()
+    pub fn is_transaction_full(&self) -> bool {
+        self.cx.is_transaction_full()
     }
 
-    /// When [`end_turn`](Rules::end_turn) next has something to do.
+    /// When [`end_transaction`](Rules::end_transaction) next has something to do.
     pub fn deadline(&self) -> Option<Time> {
         let others =
             self.gates.deadline(&self.cx, &self.works).min(self.listings.deadline(&self.works));

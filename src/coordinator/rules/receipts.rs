@@ -3,8 +3,8 @@
 //! A client that numbers its messages is known across its connections and both inboxes. Any other
 //! message is known by its content, and only when the broker delivers it again after a failover.
 //!
-//! A message's receipt is stored once a turn changes any row. Until then a second copy could undo
-//! nothing, so a stream of refused duplicates writes nothing.
+//! A message's receipt is stored once a transaction changes any row. Until then a second copy could
+//! undo nothing, so a stream of refused duplicates writes nothing.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -33,7 +33,7 @@ const NUMBERED_FOR: Span = Span::seconds(600);
 const UNNUMBERED_FOR: Span = Span::seconds(1);
 const TAKE_FOR: Span = Span::seconds(60);
 const EXPIRE_EVERY: Span = Span::seconds(1);
-const EXPIRED_IN_A_TURN: usize = 20_000;
+const EXPIRED_IN_A_TRANSACTION: usize = 20_000;
 /// Past this many, receipts are stored although no row has changed.
 const MAX_UNSTORED: usize = 10_000;
 /// A larger answer is a page of an export, whose step is safe to repeat.
@@ -118,8 +118,8 @@ impl Receipts {
         self.expiries.next().max(self.expire_at)
     }
 
-    /// Call this last in a turn.
-    pub fn end_turn(&mut self, cx: &mut Context, callers: &mut Callers) {
+    /// Call this last in a transaction.
+    pub fn end_transaction(&mut self, cx: &mut Context, callers: &mut Callers) {
         let is_crowded = self.unstored.len() > MAX_UNSTORED;
         if cx.check_reserve().is_ok() && (cx.has_changes() || is_crowded) {
             for (id, receipt) in std::mem::take(&mut self.unstored) {
@@ -134,7 +134,7 @@ impl Receipts {
     }
 
     fn expire(&mut self, cx: &mut Context, callers: &mut Callers) {
-        for _ in 0..EXPIRED_IN_A_TURN {
+        for _ in 0..EXPIRED_IN_A_TRANSACTION {
             let due = self.expiries.next();
             if due > cx.now || callers.await_inbox_barrier(due) == Barrier::Pending {
                 self.expire_at = cx.now + EXPIRE_EVERY;

@@ -53,7 +53,7 @@ pub(crate) struct Config {
     pub settings: Settings,
     /// What the operator says that the journal retains. By default, just what it needs.
     pub journal_bytes: Option<u64>,
-    /// The least time for which the synced tail keeps a turn.
+    /// The least time for which the synced tail keeps a transaction.
     pub tail_seconds: u32,
 }
 

@@ -21,7 +21,7 @@ use crate::{
     coordinator::{
         journal::{
             Damage, Follower, Head, Ledger, Losses, Progress, Record, Salvage, Start, Tail,
-            TurnStart, Writer,
+            TransactionStart, Writer,
         },
         replica::{Control, StepDown},
         store::Store,
@@ -73,7 +73,8 @@ pub(crate) async fn repair(config: &Config, may_lose: bool) -> Result<Repair, Er
             Err(error) => return Err(error),
         };
         let is_worse = |other: &Reading| {
-            !reading.is_torn || reading.salvage.last_turn().is_past(other.salvage.last_turn())
+            !reading.is_torn
+                || reading.salvage.last_transaction().is_past(other.salvage.last_transaction())
         };
         best = best.filter(|it| !is_worse(it)).or(Some(reading));
         if best.as_ref().is_some_and(|it| !it.is_torn) {
@@ -160,7 +161,8 @@ async fn mend(
     let (config, connection) = (&node, node.link("repair").connection().await?);
     let _sole_consumer = hold_inbox(config, &connection).await?;
     let queues = Queue::tail(&config.settings.namespace);
-    let tail = tail::read(&connection, &queues, Tail::for_repair(salvage.last_turn())).await?;
+    let tail =
+        tail::read(&connection, &queues, Tail::for_repair(salvage.last_transaction())).await?;
     let last_epoch = tail.last_epoch();
     let is_unstarted = salvage.offset().is_none();
     salvage.restore(tail);
@@ -186,7 +188,7 @@ async fn mend(
     let mut stream = open_at_end(config).await?;
     commit(&mut stream, &mut ledger, vec![takeover.encode()]).await?;
     let mut writer = Writer::new(&ledger, policy);
-    writer.sweep_now(TurnStart::Rewrite);
+    writer.sweep_now(TransactionStart::Rewrite);
     while writer.is_hurried() {
         let slice = writer.write(&[], &store, &ledger);
         commit(&mut stream, &mut ledger, slice).await?;

@@ -9,7 +9,7 @@ use futures_util::FutureExt;
 use tokio::{
     sync::watch,
     task::{JoinSet, yield_now},
-    time::{Instant, MissedTickBehavior, interval, sleep},
+    time::{Instant, MissedTickBehavior, interval, sleep, timeout},
 };
 use tokio_util::sync::CancellationToken;
 use tracing::{debug, error, info, warn};
@@ -22,7 +22,7 @@ use super::{
     gates::Gates,
     inbox::{self, Arrival, Inbox},
     links::Links,
-    metrics::TurnTimes,
+    metrics::TransactionTimes,
     probes::Probes,
     publisher::Publisher,
     queues::Queues,
@@ -34,7 +34,7 @@ use super::{
 use crate::{
     amqp::{self, Delivery},
     coordinator::{
-        replica::{Action, Replica, Role},
+        replica::{Action, Replica, Role, StepDown},
         rules::{Effect, Input, Rules},
         store::Name,
     },
@@ -43,8 +43,8 @@ use crate::{
 
 /// How many messages one source may bring before the others are heard.
 const BURST_MESSAGES: usize = 1_000;
-/// Large batches get a turn each, so that their callers work while the leader does.
-const SHARE_TURN_FOR: Duration = Duration::from_millis(1);
+/// Large batches get a transaction each, so that their callers work while the leader does.
+const SHARE_TRANSACTION_FOR: Duration = Duration::from_millis(1);
 /// Calls are never held back for longer than this for the sake of a slow queue.
 const HOLD_CALLS_FOR: Duration = Duration::from_millis(500);
 const CHECK_JOURNAL_EVERY: Duration = Duration::from_secs(5);
@@ -76,9 +76,9 @@ pub(super) struct Session<'a> {
     first_offset: JoinSet<Option<u64>>,
     /// As last logged.
     warnings: Vec<String>,
-    /// What the replica has taken over inputs since the last turn.
+    /// What the replica has taken over inputs since the last transaction.
     busy: Duration,
-    turn_times: TurnTimes,
+    transaction_times: TransactionTimes,
 }
 
 impl<'a> Session<'a> {
@@ -113,7 +113,7 @@ impl<'a> Session<'a> {
             first_offset: JoinSet::new(),
             warnings: Vec::new(),
             busy: Duration::ZERO,
-            turn_times: TurnTimes::default(),
+            transaction_times: TransactionTimes::default(),
         })
     }
 
@@ -135,8 +135,8 @@ impl<'a> Session<'a> {
             if let Some(first) = self.first_delivery.take_if(|_| self.replica.takes_messages()) {
                 self.deliver(Some(first.tag), &first);
             }
-            self.timed(Replica::turn);
-            self.turn_times.observe(std::mem::take(&mut self.busy));
+            self.timed(Replica::end_transaction);
+            self.transaction_times.observe(std::mem::take(&mut self.busy));
             self.carry_out_actions().await?;
             let is_stopping = stop.is_cancelled();
             let is_idle = self.publisher.is_idle() && self.gates.is_idle();
@@ -182,9 +182,10 @@ impl<'a> Session<'a> {
                 self.apply([events.hearing()]);
                 health.send_replace(self.health());
             }
-            // Whatever woke it, all calls that have come share the turn.
+            // Whatever woke it, all calls that have come share the transaction.
             for _ in 0..BURST_MESSAGES {
-                let is_open = !is_stopping && self.busy < SHARE_TURN_FOR && self.takes_calls();
+                let is_open =
+                    !is_stopping && self.busy < SHARE_TRANSACTION_FOR && self.takes_calls();
                 match is_open.then(|| self.inbox.next().now_or_never()).flatten() {
                     Some(arrival) => self.receive(arrival),
                     None => break,
@@ -296,7 +297,7 @@ impl<'a> Session<'a> {
     }
 
     async fn carry_out_actions(&mut self) -> Result<(), Error> {
-        let (mut records, mut batch) = (Vec::new(), Vec::new());
+        let (mut records, mut batch, mut is_broken) = (Vec::new(), Vec::new(), false);
         let namespace = &self.config.settings.namespace;
         for action in self.replica.take_actions() {
             let inbox = || self.inbox.channel().cloned();
@@ -335,18 +336,25 @@ impl<'a> Session<'a> {
                     self.tail.stop_reading();
                     self.inbox.reopen();
                 }
-                Action::WarnOfLostTurns { restored, unusable: 0 } => {
+                Action::WarnOfLostTransactions { restored, unusable: 0 } => {
                     warn!(
                         restored,
-                        "the journal had lost its last turns, and the synced tail has restored them"
+                        "the journal had lost its last transactions, and the synced tail has restored them"
                     );
                 }
-                Action::WarnOfLostTurns { restored, unusable } => {
+                Action::WarnOfLostTransactions { restored, unusable } => {
                     error!(
                         restored,
                         unusable,
                         "the journal has lost more than the synced tail can restore; import a backup"
                     );
+                }
+                Action::Broken(what) => {
+                    error!(
+                        ?what,
+                        "an invariant has failed, so this leader steps down; please report it"
+                    );
+                    is_broken = true;
                 }
                 Action::WarnOfForeign(offset) => {
                     warn!(offset, "ignoring a foreign message in the journal; find its publisher");
@@ -355,6 +363,12 @@ impl<'a> Session<'a> {
         }
         if !batch.is_empty() {
             self.answers.send(batch).await;
+        }
+        if is_broken {
+            // The message that broke it must be set aside before another leader can get that.
+            let closing = async { (self.answers.finish().await, self.inbox.close().await) };
+            let _ = timeout(super::HAND_OVER_WITHIN, closing).await;
+            return Err(StepDown::Broken.into());
         }
         self.publisher.send();
         self.probes.send();
@@ -420,7 +434,7 @@ impl<'a> Session<'a> {
             stored_bytes: self.replica.store().bytes(),
             overview,
             kinds: self.replica.rules().map(Rules::kind_figures).unwrap_or_default(),
-            turn_times: self.turn_times.clone(),
+            transaction_times: self.transaction_times.clone(),
         }
     }
 }

@@ -41,7 +41,7 @@ pub(super) struct SyncedTail {
     queues: [Queue; 2],
     /// Which of those is written to.
     current: usize,
-    /// Channels with confirms on, one for each turn that has been in flight at once.
+    /// Channels with confirms on, one for each transaction that has been in flight at once.
     idle: Arc<Mutex<Vec<Channel>>>,
     has_moved: Arc<AtomicBool>,
     tasks: JoinSet<Result<Report, Error>>,
@@ -116,8 +116,8 @@ impl SyncedTail {
         });
     }
 
-    /// Whether the tail has confirmed anything since this was last asked. A large turn takes many
-    /// confirms, and must not be taken for a stall.
+    /// Whether the tail has confirmed anything since this was last asked. A large transaction takes
+    /// many confirms, and must not be taken for a stall.
     pub fn has_moved(&self) -> bool {
         self.has_moved.swap(false, Relaxed)
     }
@@ -183,7 +183,7 @@ async fn publish(
 ///
 /// Two readers would each get a part. The broker's count of consumers cannot rule that out, since
 /// it keeps those of a lost node. But a live consumer that has room for more takes this reader's
-/// last message, and one that has none holds the oldest turns, which leaves a gap.
+/// last message, and one that has none holds the oldest transactions, which leaves a gap.
 pub(super) async fn read(
     connection: &Connection,
     queues: &[Queue],

@@ -243,6 +243,11 @@ impl Inbox {
         }
     }
 
+    pub fn reject(&mut self, tag: u64) {
+        self.messages.retain(|(other, _)| *other != tag);
+        self.unacked -= 1;
+    }
+
     /// With its calls and its consumers. It is declared again at once.
     pub fn delete(&mut self) {
         *self = Inbox { last_tag: self.last_tag, ..Inbox::default() };

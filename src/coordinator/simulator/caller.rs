@@ -285,6 +285,7 @@ impl Caller {
             _ => json!({"op": "done", "result": result}),
         };
         let ends = match job["run_for"].is_number().then(|| world.rng.u32(..3)) {
+            _ if world.profile.has_deadlines => world.within(900),
             Some(0) => world.within(8_000),
             // Its report races with its deadline.
             Some(1) => world.within(40) + Span(940),

@@ -18,14 +18,14 @@ use crate::{
     protocol::{Span, Time},
 };
 
-/// Tiny, so that turns have several parts and sweeps are always under way.
+/// Tiny, so that transactions have several parts and sweeps are always under way.
 const POLICY: Retention = Retention {
     part_bytes: 600,
     min_churn_bytes: 20_000,
     max_churn_bytes: 40_000,
     tail_seconds: 4,
     light_tail_bytes: 0,
-    journal_bytes: u64::MAX,
+    journal_bytes: 1 << 20,
 };
 const TIMEOUT: Span = Span::seconds(3);
 
@@ -40,7 +40,7 @@ pub(super) struct Coordinator {
     last_read: Time,
     next_tick: Time,
     pub appends: Pipe<Vec<u8>>,
-    /// Turns on their way to the synced tail, and the queue of it that they go to.
+    /// Transactions on their way to the synced tail, and the queue of it that they go to.
     pub syncs: Pipe<(u64, Vec<Vec<u8>>)>,
     tail_queue: usize,
     confirms: Pipe<u64>,
@@ -54,6 +54,8 @@ pub(super) struct Coordinator {
     pub reports: Pipe<Input<'static>>,
     queue_reader: QueueReader,
     gate: GateLink,
+    /// An invariant has failed, and it has yet to step down.
+    is_broken: bool,
     /// How many of its next publishes fail.
     pub failing_publishes: u32,
 }
@@ -95,6 +97,7 @@ impl Coordinator {
             reports: Pipe::default(),
             queue_reader: QueueReader::default(),
             gate: GateLink::default(),
+            is_broken: false,
             failing_publishes: 0,
         }
     }
@@ -148,7 +151,9 @@ impl Coordinator {
         }
         match self.work(world) {
             Err(StepDown::Damaged(damage)) => world.oracle.breach(format!("it stopped: {damage}")),
-            Err(StepDown::Deposed | StepDown::LostRecords) => self.restart(true, world),
+            Err(StepDown::Deposed | StepDown::LostRecords | StepDown::Broken) => {
+                self.restart(true, world)
+            }
             Ok(()) if !self.replica.awaits_journal() => self.last_read = world.now,
             Ok(()) if world.now > self.last_read + TIMEOUT => self.restart(true, world),
             Ok(()) => {}
@@ -173,6 +178,13 @@ impl Coordinator {
         } else {
             self.read_journal(now, world)?;
             self.take_calls(now, world);
+        }
+        if self.is_broken {
+            while let Some((action, consumer)) = self.outbox.pop(Time::NEVER) {
+                self.carry_out(action, consumer, world);
+            }
+            world.oracle.facts.broken_leaders += 1;
+            return Err(StepDown::Broken);
         }
         if self.next_tick <= world.now && world.broker.alarm_until <= world.now {
             self.next_tick = world.now + Span::seconds(1);
@@ -233,7 +245,7 @@ impl Coordinator {
         while let Some(report) = self.reports.pop(world.now) {
             self.replica.apply(report, now);
         }
-        self.replica.turn(now);
+        self.replica.end_transaction(now);
         self.carry_out_actions(world);
     }
 
@@ -279,9 +291,15 @@ impl Coordinator {
                     self.tail_read = Pipe::default();
                     self.leave_inbox(world);
                 }
-                Action::WarnOfLostTurns { .. } => world.oracle.facts.restorations += 1,
+                Action::WarnOfLostTransactions { .. } => world.oracle.facts.restorations += 1,
                 Action::WarnOfForeign(_) => {}
-                Action::Reject(_) => world.oracle.breach("a sound call was rejected".into()),
+                Action::Broken(what) if !Planted::BreakOnPoison.is_in() => {
+                    world.oracle.breach(what)
+                }
+                Action::Broken(_) => self.is_broken = true,
+                Action::Reject(_) | Action::Effect(Effect::Reject { .. }) if !self.is_broken => {
+                    world.oracle.breach("a sound call was rejected".into());
+                }
                 action => {
                     if let Action::Effect(effect) = &action {
                         world.oracle.read(&world.broker);
@@ -353,6 +371,11 @@ impl Coordinator {
             }
             Action::Post(note) => broker.inbox.post(Mail::Control(note)),
             Action::PostFast(to, note) => drop(broker.post(Some(&to), Mail::Control(note))),
+            Action::Reject(tag) => {
+                broker.inbox.reject(tag);
+                world.oracle.facts.calls_set_aside += 1;
+            }
+            Action::Effect(Effect::Reject { .. }) => world.oracle.facts.calls_set_aside += 1,
             Action::Ack(tag) => {
                 consumer.into_iter().for_each(|it| broker.inbox.ack_through(it, tag))
             }

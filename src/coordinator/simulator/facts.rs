@@ -35,6 +35,8 @@ pub(super) struct Facts {
     pub recalls: usize,
     pub read_back: usize,
     pub reconnects: usize,
+    pub broken_leaders: usize,
+    pub calls_set_aside: usize,
     /// Past its reserve, a store keeps no receipts.
     pub may_lose_receipts: bool,
 }

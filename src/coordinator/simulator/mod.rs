@@ -33,7 +33,7 @@ use coordinator::Coordinator;
 use fastrand::Rng;
 use faults::Fault;
 use oracle::Oracle;
-pub(crate) use planted::Planted;
+pub(crate) use planted::{Planted, break_if_poison};
 use profile::Profile;
 
 use crate::protocol::{Span, Time};
@@ -210,6 +210,18 @@ fn a_seed_replays_exactly() {
     assert!(journal() == journal());
 }
 
+#[test]
+fn a_call_that_breaks_an_invariant_is_set_aside_and_nothing_else_is_lost() {
+    for seed in [0, 4, 6] {
+        let run = || {
+            Simulation::new(seed, Profile { takers: 1, ..Profile::struck_by(&[Fault::Trim], 100) })
+                .run()
+        };
+        let facts = Planted::BreakOnPoison.during(run).unwrap().oracle.facts;
+        assert!(facts.broken_leaders > 0 && facts.broken_leaders == facts.calls_set_aside);
+    }
+}
+
 /// Each planted fault, with a kind of run that provokes it and the breach that it must cause. That
 /// kind of run must be sound without the fault.
 macro_rules! caught {
@@ -239,7 +251,7 @@ caught! {
     a_client_that_keeps_a_late_grant_is_caught: KeepLateGrants,
         Profile::struck_by(&[Fault::Echo], 3), "never came to rest";
     a_deadline_that_overtakes_a_report_is_caught: ExpireUnheard,
-        Profile { has_deadlines: true, ..Profile::struck_by(&[Fault::Freeze], 100) }, "revoked after its report";
+        Profile { has_deadlines: true, ..Profile::struck_by(&[Fault::Freeze], 150) }, "revoked after its report";
     a_result_stored_without_room_is_caught: CopyWithoutRoom,
         Profile { has_small_store: true, ..Profile::default() }, "the store has grown";
     believing_a_frozen_queue_is_empty_is_caught: BelieveFalseZero,

@@ -101,7 +101,8 @@ impl Model {
         }
         if let Some(claim) = new.claim().filter(|_| !is_same_claim) {
             let has_risen = self.claims.keys().last() < Some(&new.token);
-            // First, since turns are applied again after a power cut, and failed checks then ignored.
+            // First, since transactions are applied again after a power cut, and failed checks then
+            // ignored.
             self.claims.insert(new.token, (key, claim.caller.clone()));
             self.taken_runs +=
                 usize::from(matches!(&new.stage, Stage::Running(run) if run.mode.is_taken()));

@@ -14,6 +14,7 @@ pub(crate) enum Planted {
     DropSequence,
     RetriesLast,
     AckGatedEarly,
+    BreakOnPoison,
 }
 
 thread_local!(static PLANTED: Cell<Option<Planted>> = const { Cell::new(None) });
@@ -29,4 +30,11 @@ impl Planted {
     pub fn is_in(self) -> bool {
         PLANTED.get() == Some(self)
     }
+}
+
+/// The URL of a job that breaks an invariant halfway through being accepted.
+pub(super) const POISON: &str = "poison";
+
+pub(crate) fn break_if_poison(url: &str) {
+    assert!(!(Planted::BreakOnPoison.is_in() && url == POISON), "the planted invariant has failed");
 }

@@ -16,7 +16,7 @@ pub(super) struct Profile {
     /// With results that are large beside it.
     pub has_small_store: bool,
     pub has_short_queued_for: bool,
-    /// Every job has a `run_for`.
+    /// Every job has a `run_for`, and ends within it.
     pub has_deadlines: bool,
     /// `--no-fairness`.
     pub is_unfair: bool,

@@ -17,25 +17,25 @@ pub(super) struct Reader {
     pub needed_from: u64,
     pub last: Stamp,
     pub late_records: usize,
-    open_turn: Vec<u8>,
-    /// The present leader has yet to end a turn.
-    awaits_first_turn: bool,
+    open_transaction: Vec<u8>,
+    /// The present leader has yet to end a transaction.
+    awaits_first_transaction: bool,
 }
 
 #[derive(Clone)]
-pub(super) struct Turn {
+pub(super) struct Transaction {
     pub stamp: Stamp,
     pub changes: Vec<Change>,
 }
 
 impl Reader {
-    /// Returns the turn that the message ends, and whether that is its leader's first.
-    pub fn read(&mut self, offset: u64, bytes: &[u8]) -> Option<(Turn, bool)> {
+    /// Returns the transaction that the message ends, and whether that is its leader's first.
+    pub fn read(&mut self, offset: u64, bytes: &[u8]) -> Option<(Transaction, bool)> {
         let Record { head, rows, .. } = Record::decode(offset, bytes).unwrap().unwrap();
         let part = match head {
             Head::Takeover { leader, after, .. } if after.epoch >= self.last.epoch => {
                 self.last = Stamp { epoch: after.epoch + 1, leader, seq: 0 };
-                (self.open_turn, self.awaits_first_turn) = (Vec::new(), true);
+                (self.open_transaction, self.awaits_first_transaction) = (Vec::new(), true);
                 return None;
             }
             Head::Part(part) if part.stamp == (Stamp { seq: self.last.seq + 1, ..self.last }) => {
@@ -48,28 +48,33 @@ impl Reader {
         };
         self.last = part.stamp;
         self.needed_from = part.anchor.map_or(0, |anchor| anchor.offset);
-        self.open_turn.extend(rows);
+        self.open_transaction.extend(rows);
         part.ends?;
-        let changes = decode(&std::mem::take(&mut self.open_turn));
+        let changes = decode(&std::mem::take(&mut self.open_transaction));
         changes.iter().for_each(|change| apply(&mut self.rows, change));
-        Some((Turn { stamp: part.stamp, changes }, std::mem::take(&mut self.awaits_first_turn)))
+        Some((
+            Transaction { stamp: part.stamp, changes },
+            std::mem::take(&mut self.awaits_first_transaction),
+        ))
     }
 }
 
-/// The turns in the synced tail's messages, each of whose pieces come together. A leader's first
-/// is left out, since it only repeats others.
-pub(super) fn synced_turns(messages: &[Vec<u8>]) -> Vec<Turn> {
-    let (mut turns, mut open) = (Vec::new(), Vec::new());
+/// The transactions in the synced tail's messages, each of whose pieces come together. A leader's
+/// first is left out, since it only repeats others.
+pub(super) fn synced_transactions(messages: &[Vec<u8>]) -> Vec<Transaction> {
+    let (mut transactions, mut open) = (Vec::new(), Vec::new());
     for message in messages {
         let Record { head, rows, .. } = Record::decode(0, message).unwrap().unwrap();
         let Head::Synced(synced) = head else { panic!("the tail holds {head:?}") };
         open.extend(rows);
         if synced.piece + 1 == synced.pieces {
-            let turn = Turn { stamp: synced.stamp, changes: decode(&std::mem::take(&mut open)) };
-            turns.extend(matches!(synced.follows, Follows::Turn(_)).then_some(turn));
+            let transaction =
+                Transaction { stamp: synced.stamp, changes: decode(&std::mem::take(&mut open)) };
+            transactions
+                .extend(matches!(synced.follows, Follows::Transaction(_)).then_some(transaction));
         }
     }
-    turns
+    transactions
 }
 
 pub(super) fn apply(rows: &mut Rows, change: &Change) {

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{World, caller::Caller};
+use super::{Planted, World, caller::Caller, planted::POISON};
 use crate::{coordinator::store::Change, protocol::Json};
 
 pub(super) const WORK_QUEUE: &str = "warrener.work.default";
@@ -38,6 +38,7 @@ pub(super) fn make_call(caller: &mut Caller, world: &mut World) {
     // Limits on every lane would have the floods take minutes.
     let lane = lane.filter(|lane| *lane != "*" || !world.profile.has_floods).unwrap_or(LANES[0]);
     let call = match world.rng.u32(..40) {
+        0 if Planted::BreakOnPoison.is_in() => json!({"op": "submit", "job": {"url": POISON}}),
         0 => {
             let urls = [(); 3].map(|()| url(WORKS, world));
             json!({"op": "submit_urls", "shared": {"backoff": 0.1, "attempts": 3, "fresh_for": 1}, "urls": urls})

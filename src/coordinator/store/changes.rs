@@ -1,7 +1,7 @@
 //! Changes, encoded as the journal has them.
 //!
-//! A turn's rows are encoded as they are made. Kept as values until the turn ends, their many small
-//! allocations took a quarter of the leader's time.
+//! A transaction's rows are encoded as they are made. Kept as values until the transaction ends,
+//! their many small allocations took a quarter of the leader's time.
 
 use super::Change;
 

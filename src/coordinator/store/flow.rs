@@ -45,7 +45,7 @@ pub(crate) enum Step {
     },
     Done(JobResult),
     Dead(String),
-    /// Its work has ended, and a later turn copies the result or the error.
+    /// Its work has ended, and a later transaction copies the result or the error.
     Ending {
         is_done: bool,
     },

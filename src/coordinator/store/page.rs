@@ -128,7 +128,11 @@ impl Page {
         let (text, _) = without_ticket(work, held);
         let sample = Shared::strip(&text[..text.len().min(SAMPLE_BYTES)], &id.usual_text());
         let head = Head { accepted: work.accepted(), fresh_for: work.fresh_for, sample };
-        Page { last: id.from, id, bytes: postcard::to_extend(&head, buffer).unwrap_or_default() }
+        Page {
+            last: id.from,
+            id,
+            bytes: postcard::to_extend(&head, buffer).expect("a page's head cannot be encoded"),
+        }
     }
 
     /// Roughly what a sweep writes for it.
@@ -203,7 +207,9 @@ impl Page {
     }
 
     pub(super) fn insert(&mut self, key: Key, work: &Work, held: &Held) {
-        let (accepted, entry) = (work.accepted(), self.encode(key, work, held).unwrap_or_default());
+        let entry =
+            self.encode(key, work, held).expect("a held job cannot be packed into its page");
+        let accepted = work.accepted();
         let mut later = self.entries().filter(|it| (it.accepted, it.key) > (accepted, key));
         let next = (accepted <= self.last).then(|| later.next()).flatten();
         let at = next.map_or(self.bytes.len(), |next| next.range.start);
@@ -225,12 +231,12 @@ impl Page {
 
     pub(super) fn remove(&mut self, key: &Key) -> Option<Work> {
         let entry = self.entries().find(|entry| entry.key == *key)?;
-        let (work, range) = (self.work(&entry), entry.range);
+        let (work, range) = (self.work(&entry).expect("a packed job cannot be read"), entry.range);
         self.bytes.drain(range);
         if self.bytes.len() < self.bytes.capacity() / 2 {
             self.bytes.shrink_to_fit();
         }
-        work
+        Some(work)
     }
 
     /// Takes its later half, unless all its works have the same number.

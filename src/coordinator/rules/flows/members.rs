@@ -129,7 +129,7 @@ impl Flows {
     }
 
     /// `ending` is done or dead. Any number of flows may share a work, so each copy of its result
-    /// or its error must find room in the turn, and in the store.
+    /// or its error must find room in the transaction, and in the store.
     pub(super) fn end_member(
         &mut self,
         cx: &mut Context,
@@ -143,7 +143,7 @@ impl Flows {
             Step::Dead(error) => error.len(),
             _ => 0,
         };
-        if bytes <= SMALL_ENDING_BYTES || !cx.is_turn_full() {
+        if bytes <= SMALL_ENDING_BYTES || !cx.is_transaction_full() {
             return self.count_ending(cx, works, id, member, ending);
         }
         let step = Step::Ending { is_done: matches!(ending, Step::Done(_)) };
@@ -221,7 +221,7 @@ impl Flows {
             .extend(new.filter(|it| matches!(it.step, Step::Ending { .. })).map(|_| (id, None)));
     }
 
-    /// Copies an ending that an earlier turn had no room for.
+    /// Copies an ending that an earlier transaction had no room for.
     pub(super) fn end_next_member(&mut self, cx: &mut Context, works: &mut Works) {
         let Some((id, ending)) = self.ending.pop_first() else { return };
         let Some(member) = cx.store.members.get(&id).cloned() else { return };

@@ -144,7 +144,7 @@ impl Gates {
         due.min().unwrap_or(Time::NEVER)
     }
 
-    /// Sends the next batch of each gate that is due. Call it last in a turn.
+    /// Sends the next batch of each gate that is due. Call it last in a transaction.
     pub fn forward(&mut self, cx: &mut Context, works: &mut Works) {
         for (name, progress) in &mut self.0 {
             if progress.due(cx, works, name) <= cx.now
@@ -208,7 +208,7 @@ impl Progress {
         // A drain moves what is taken while it lasts.
         self.intake_error = check_undrained(cx).err().map(|refusal| refusal.message);
         for offer in offers.iter().take(room) {
-            if self.intake_error.is_some() || cx.is_turn_full() {
+            if self.intake_error.is_some() || cx.is_transaction_full() {
                 break;
             }
             let submitted = (offer.clone().map_err(Refusal::bad))

@@ -92,12 +92,12 @@ pub(crate) enum Liveness {
     Unknown,
 }
 
-/// One turn's results. First `changes` must be committed, and only then `effects` carried out, in
-/// order. `inquiries` reveal nothing, so they need not wait.
+/// One transaction's results. First `changes` must be committed, and only then `effects` carried
+/// out, in order. `inquiries` reveal nothing, so they need not wait.
 #[derive(Debug, Default)]
 pub(crate) struct Output {
     pub changes: Changes,
-    /// The rows as they were before each change, in case the turn comes to nothing.
+    /// The rows as they were before each change, in case the transaction comes to nothing.
     pub undo: Vec<Change>,
     pub effects: Vec<Effect>,
     pub inquiries: Vec<Inquiry>,

@@ -235,7 +235,8 @@ impl Tally {
 }
 
 pub(super) fn count(total: &mut u64, more: u64, is_added: bool) {
-    *total = if is_added { *total + more } else { *total - more };
+    let counted = if is_added { total.checked_add(more) } else { total.checked_sub(more) };
+    *total = counted.expect("the scheduler has counted a job out that it never counted in");
 }
 
 pub(super) fn include<T: Ord>(set: &mut BTreeSet<T>, item: T, is_added: bool) {

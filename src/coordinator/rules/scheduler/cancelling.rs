@@ -13,7 +13,8 @@ use crate::{
 };
 
 impl Scheduler {
-    /// Answers at once. The jobs are cancelled in the turns that follow, and none starts meanwhile.
+    /// Answers at once. The jobs are cancelled in the transactions that follow, and none starts
+    /// meanwhile.
     pub fn cancel_lane(&mut self, cx: &mut Context, lane: &str) -> Result<Answer, Refusal> {
         if lane == EVERY_LANE {
             return Err(Refusal::bad("`cancel_lane` takes one lane, and not \"*\"; name one"));
@@ -38,7 +39,8 @@ impl Scheduler {
         cancellation.is_some_and(|cancellation| accepted <= cancellation.through)
     }
 
-    /// A leader that steps down may have finished a lane's cancellation in a turn that is undone.
+    /// A leader that steps down may have finished a lane's cancellation in a transaction that is
+    /// undone.
     pub fn on_restored(&mut self, cx: &Context, work: &Work) {
         let lane = work.job().map(|job| &job.route.lane);
         let lane = lane.filter(|lane| self.is_cancelled(cx, lane, work.accepted()));

@@ -1,4 +1,5 @@
-//! Schedules. A tick and the job that it submits are one turn's rows, so no failover can split them.
+//! Schedules. A tick and the job that it submits are one transaction's rows, so no failover can
+//! split them.
 
 pub(super) mod calendar;
 

@@ -1,7 +1,7 @@
 //! `take`: workers ask for jobs, and the leader's choice of a job is the claim on it.
 //!
-//! A take waits as a row until the end of its turn at least, so that every report of that turn has
-//! made room first, and kinds that share a lane are served in their order.
+//! A take waits as a row until the end of its transaction at least, so that every report in that
+//! has made room first, and kinds that share a lane are served in their order.
 
 mod bindings;
 mod read_back;
@@ -189,6 +189,11 @@ impl Takers {
             self.untried.insert(queue.clone());
         }
         self.readers.offer(cx, works, queue);
+    }
+
+    /// How many of a queue's messages the leader has read, and has yet to store.
+    pub fn unacked(&self, queue: &Name) -> u32 {
+        self.readers.unacked(queue)
     }
 
     /// Keeps the jobs that the leader has read and not yet stored, so that an export can have them.

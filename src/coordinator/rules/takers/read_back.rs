@@ -36,6 +36,10 @@ impl Readers {
         reader.unacked.extend(messages);
     }
 
+    pub fn unacked(&self, queue: &Name) -> u32 {
+        self.0.get(queue).map_or(0, |reader| reader.unacked.len() as u32)
+    }
+
     /// Offers a queue's messages to the works, in order, as far as there is room.
     pub fn offer(&mut self, cx: &mut Context, works: &mut Works, queue: &Name) {
         let Some(Reader { consumer, unacked }) = self.0.get_mut(queue) else { return };

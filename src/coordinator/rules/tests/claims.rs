@@ -82,7 +82,7 @@ fn is_condemned(verdict: Liveness, seconds: u64) -> bool {
     script.expect("granted", "holder", request("a"));
     (0..seconds * 10).any(|_| {
         script.now = script.now + Span(100);
-        script.rules.end_turn(script.now).inquiries.into_iter().any(|inquiry| {
+        script.rules.end_transaction(script.now).inquiries.into_iter().any(|inquiry| {
             if let Inquiry::Probe(caller) = &inquiry {
                 script.rules.apply(Input::Probed(caller.clone(), verdict), script.now);
             }

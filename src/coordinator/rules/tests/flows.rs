@@ -116,7 +116,7 @@ fn a_group_of_large_results_is_copied_over_many_turns_and_a_failover() {
         .for_each(|job| _ = script.call("ok", json!({"op": "done", "job": job, "result": result})));
     let call = json!({"op": "group", "id": "g", "jobs": jobs}).to_string();
     script.rules.apply(Input::Calls(Envelope::default(), Some(call.as_bytes())), script.now);
-    let changes = Vec::from_iter(script.rules.end_turn(script.now).changes.iter());
+    let changes = Vec::from_iter(script.rules.end_transaction(script.now).changes.iter());
     assert!(changes.iter().map(Change::bytes).sum::<u64>() < 5 << 20);
     changes.iter().for_each(|change| drop(script.journal.apply(change)));
     script.fail_over();

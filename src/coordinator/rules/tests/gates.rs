@@ -38,7 +38,7 @@ fn numbers(range: std::ops::Range<usize>) -> Vec<String> {
 impl Script {
     fn tell_gate(&mut self, input: GateInput) {
         self.rules.apply(Input::Gate("g".into(), input), self.now);
-        self.turn();
+        self.commit();
         assert_eq!(self.rules.check(), Ok(()));
     }
 

@@ -71,7 +71,7 @@ impl World {
                 self.begin(&job, &answer["token"], lane, host(self, lane));
             }
             if self.rules.deadline().is_some_and(|at| at.0 <= EPOCH + self.now) {
-                self.turn();
+                self.commit();
             }
         }
     }
@@ -96,7 +96,7 @@ impl World {
             ..Envelope::default()
         };
         self.apply(Input::Calls(envelope, Some(call.to_string().as_bytes())));
-        self.turn();
+        self.commit();
     }
 
     fn apply(&mut self, input: Input<'_>) {
@@ -104,8 +104,8 @@ impl World {
     }
 
     /// Plays the broker.
-    fn turn(&mut self) {
-        let output = self.rules.end_turn(Time(EPOCH + self.now));
+    fn commit(&mut self) {
+        let output = self.rules.end_transaction(Time(EPOCH + self.now));
         for effect in output.effects {
             match effect {
                 Effect::Reply(it) => {

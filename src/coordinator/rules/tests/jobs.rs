@@ -123,8 +123,8 @@ fn timers_ring_in_a_turn_that_calls_have_filled() {
     let submit = |url: u32| json!({"op": "submit", "job": {"url": url.to_string(), "payload": "x".repeat(250_000)}});
     let body = json!((0..10).map(submit).collect::<Vec<_>>()).to_string();
     script.rules.apply(Input::Calls(Envelope::default(), Some(body.as_bytes())), script.now);
-    assert!(script.rules.is_turn_full());
-    assert_eq!(script.rules.end_turn(script.now).effects.len(), 11);
+    assert!(script.rules.is_transaction_full());
+    assert_eq!(script.rules.end_transaction(script.now).effects.len(), 11);
 }
 
 #[test]
@@ -185,7 +185,7 @@ fn a_done_that_waited_in_the_inbox_through_a_takeover_counts() {
     let settings = Settings::default();
     script.rules = Rules::take_over(settings, script.journal.clone(), 2, script.now);
     script.now = script.now + Span::seconds(30);
-    assert!(script.rules.end_turn(script.now).changes.is_empty());
+    assert!(script.rules.end_transaction(script.now).changes.is_empty());
     assert_eq!(script.report(&run, json!({"op": "done"}))["status"], "ok");
 }
 

@@ -190,7 +190,7 @@ fn a_cancelled_lane_loses_every_job_wherever_it_is_and_takes_new_ones() {
 }
 
 #[test]
-fn a_cancelled_job_is_not_published_if_it_comes_due_first_or_its_turn_is_undone() {
+fn a_cancelled_job_is_not_published_if_it_comes_due_first_or_its_transaction_is_undone() {
     let cancelled = |is_undone: bool| {
         let mut script = Script::new();
         for number in 0..50 {
@@ -202,7 +202,7 @@ fn a_cancelled_job_is_not_published_if_it_comes_due_first_or_its_turn_is_undone(
         script.rules.apply(Input::Calls(envelope, Some(call.as_bytes())), script.now);
         script.rules.cx.take_output();
         if is_undone {
-            let undo = script.rules.end_turn(script.now).undo;
+            let undo = script.rules.end_transaction(script.now).undo;
             script.rules.step_down(undo);
             script.rules.lead(2, script.now);
         } else {

@@ -30,7 +30,7 @@ use crate::{
     protocol::{Json, Span, Time},
 };
 
-/// Rules whose every turn commits at once, on a broker that never fails.
+/// Rules whose every transaction commits at once, on a broker that never fails.
 pub(crate) struct Script {
     pub rules: Rules,
     pub now: Time,
@@ -122,7 +122,7 @@ impl Script {
 
     fn deliver(&mut self, envelope: Envelope, body: &[u8]) {
         self.rules.apply(Input::Calls(envelope, Some(body)), self.now);
-        self.turn();
+        self.commit();
     }
 
     fn send(&mut self, caller: &str, call: Value) -> String {
@@ -223,7 +223,7 @@ impl Script {
     fn kill(&mut self, caller: &str) {
         self.dead.insert(reply_queue(caller));
         self.rules.apply(Input::CallerGone(reply_queue(caller)), self.now);
-        self.turn();
+        self.commit();
     }
 
     /// Moves the clock on, stopping at each deadline.
@@ -231,7 +231,7 @@ impl Script {
         let end = self.now + span.parse::<Span>().unwrap();
         while self.now < end {
             self.now = self.rules.deadline().map_or(end, |deadline| deadline.clamp(self.now, end));
-            self.turn();
+            self.commit();
         }
     }
 
@@ -243,12 +243,12 @@ impl Script {
         let epoch = self.rules.cx.term.epoch + 1;
         self.rules = Rules::take_over(settings, self.journal.clone(), epoch, self.now);
         self.stop_reading();
-        self.turn();
+        self.commit();
     }
 
-    fn turn(&mut self) {
+    fn commit(&mut self) {
         while self.rules.deadline().is_some_and(|deadline| deadline <= self.now) {
-            let output = self.rules.end_turn(self.now);
+            let output = self.rules.end_transaction(self.now);
             output.changes.iter().for_each(|change| drop(self.journal.apply(&change)));
             self.journal.last_token = self.rules.store().last_token;
             self.changes.extend(output.changes.iter());

@@ -133,7 +133,7 @@ fn a_long_pause_uses_up_no_retry_for() {
     script.call("ok", json!({"op": "pause", "lane": "l"}));
     script.report(&first, json!({"op": "fail", "error": "no"}));
     script.now = script.now + Span::seconds(2);
-    script.turn();
+    script.commit();
     script.now = script.now + Span::hours(48);
     script.call("ok", json!({"op": "resume", "lane": "l"}));
     let second = script.take("w", 1).remove(0);

@@ -16,7 +16,7 @@ fn runs(cron: &str, zone: &str, from: &str, count: usize) -> Vec<Time> {
         script.fail_over();
         while script.work_off().is_empty() {
             script.now = script.rules.deadline().unwrap();
-            script.turn();
+            script.commit();
         }
         script.now
     };

@@ -22,7 +22,7 @@ fn namespace() -> Rules {
 fn call(rules: &mut Rules, call: Value) {
     let envelope = Envelope { reply_to: Some("warrener.reply.a".into()), ..Envelope::default() };
     rules.apply(Input::Calls(envelope, Some(call.to_string().as_bytes())), NOW);
-    rules.end_turn(NOW);
+    rules.end_transaction(NOW);
 }
 
 /// Chains and groups that share their works.
@@ -149,7 +149,9 @@ fn an_overdue_job_is_not_lost_while_an_export_has_borrowed_it() {
     for (is_borrowed, state) in [(false, State::Absent), (true, State::Queued)] {
         let (mut rules, submit) = (namespace(), br#"{"op":"submit","job":{"url":"a"}}"#);
         rules.apply(Input::Calls(Envelope::default(), Some(submit)), NOW);
-        let Some(Effect::Publish(sent)) = rules.end_turn(NOW).effects.pop() else { panic!() };
+        let Some(Effect::Publish(sent)) = rules.end_transaction(NOW).effects.pop() else {
+            panic!()
+        };
         rules.apply(Input::Published { key: sent.key, serial: sent.serial, outcome: Ok(()) }, NOW);
         let overdue = NOW + Settings::default().queued_for;
         rules.apply(Input::HearsEvents(false), overdue);
@@ -163,7 +165,7 @@ fn an_overdue_job_is_not_lost_while_an_export_has_borrowed_it() {
             );
         }
         for now in (1..20).map(|seconds| overdue + Span::seconds(seconds)) {
-            for inquiry in rules.end_turn(now).inquiries {
+            for inquiry in rules.end_transaction(now).inquiries {
                 let depth = Some(Depth { ready: 0, consumers: 1 });
                 let answer = match inquiry {
                     Inquiry::Marker(number) => Input::Marker(number),

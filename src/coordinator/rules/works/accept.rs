@@ -106,6 +106,8 @@ impl Works {
     fn enqueue(&mut self, cx: &mut Context, parsed: &ParsedJob, text: Json, work: Work) {
         let job = parsed.keep(cx, with_ticket(&text, work.token));
         cx.totals.accepted += 1;
+        #[cfg(test)]
+        crate::coordinator::simulator::break_if_poison(&parsed.job.url);
         let (Job { at, delay, .. }, latest) =
             (&parsed.job, self.delay_limit(cx, &work, &parsed.job));
         match at.or(delay.map(|delay| cx.now + delay)).map(|until| until.min(latest)) {

@@ -30,7 +30,7 @@ impl EarlyClaims {
         self.0.extend(is);
     }
 
-    /// Those whose limits or pauses this turn may have changed.
+    /// Those whose limits or pauses this transaction may have changed.
     fn affected(&self, cx: &Context) -> Vec<(Name, Key)> {
         let mut lanes = BTreeSet::new();
         for row in cx.written() {
@@ -67,7 +67,7 @@ impl Works {
         Ok(Answer::about(Status::Later, parsed.key))
     }
 
-    /// Call this last in a turn. It tells workers not to begin jobs that are now held back.
+    /// Call this last in a transaction. It tells workers not to begin jobs that are now held back.
     pub fn recall_early_claims(&mut self, cx: &mut Context) {
         if self.early.0.is_empty() {
             return;

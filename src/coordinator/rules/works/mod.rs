@@ -250,6 +250,13 @@ impl Works {
         let is_kept = is_needed || work.stage != Stage::Gone || deadlines::next(cx, &work) > cx.now;
         let new = is_kept.then_some(work);
         let old = self.store(cx, key, new.as_ref());
+        let runner = |work: &Option<Work>| {
+            work.as_ref().filter(|it| it.state() == State::Running).map(|it| it.token)
+        };
+        assert!(
+            runner(&old).zip(runner(&new)).is_none_or(|(old, new)| old == new),
+            "a running work was given a second runner"
+        );
         self.activities.on_change(cx, old.as_ref(), new.as_ref());
         cx.record_work(OWNER, key, old, new);
         self.touch(key);

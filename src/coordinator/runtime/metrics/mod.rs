@@ -39,7 +39,7 @@ pub(crate) struct Health {
     /// While it leads.
     pub(super) overview: Option<Overview>,
     pub(super) kinds: Vec<KindFigures>,
-    pub(super) turn_times: TurnTimes,
+    pub(super) transaction_times: TransactionTimes,
 }
 
 impl Health {
@@ -48,17 +48,17 @@ impl Health {
     }
 }
 
-/// How long turns keep the leader from everything else.
+/// How long transactions keep the leader from everything else.
 #[derive(Clone)]
-pub(super) struct TurnTimes(Histogram);
+pub(super) struct TransactionTimes(Histogram);
 
-impl Default for TurnTimes {
-    fn default() -> TurnTimes {
-        TurnTimes(Histogram::new([0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0]))
+impl Default for TransactionTimes {
+    fn default() -> TransactionTimes {
+        TransactionTimes(Histogram::new([0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0]))
     }
 }
 
-impl TurnTimes {
+impl TransactionTimes {
     pub fn observe(&self, time: Duration) {
         self.0.observe(time.as_secs_f64());
     }
@@ -131,7 +131,11 @@ fn registry(health: &Health) -> Registry {
         }
     }
     registry.register("backlog_jobs", "Those jobs, for the queues that most wait for", backlog);
-    registry.register("turn_seconds", "The time that a turn takes", health.turn_times.0.clone());
+    registry.register(
+        "turn_seconds",
+        "The time that one of the leader's transactions takes",
+        health.transaction_times.0.clone(),
+    );
     register_totals(&mut registry, overview.totals);
     register_gates(&mut registry, &overview.gates);
     registry.register_collector(Box::new(kinds::Kinds(health.kinds.clone())));

@@ -12,11 +12,11 @@ use super::{
     facts::Facts,
     model::Model,
     profile::Profile,
-    reader::{Reader, Turn},
+    reader::{Reader, Transaction},
 };
 use crate::{
     coordinator::{
-        journal::{Head, Record, Stamp, TurnStart},
+        journal::{Head, Record, Stamp, TransactionStart},
         rules::{Effect, ReplyBody},
         store::{Change, Name, Stage, Store},
     },
@@ -40,11 +40,11 @@ pub(super) struct Oracle {
     profile: Profile,
     reader: Reader,
     model: Model,
-    /// The turns that made the model, and how many of those have had their effects.
-    turns: Vec<Turn>,
+    /// The transactions that made the model, and how many of those have had their effects.
+    transactions: Vec<Transaction>,
     committed: usize,
-    /// Turns that a new leader may bring back, by epoch, sequence number and leader.
-    restorable: BTreeMap<(u64, u64, u64), Turn>,
+    /// Transactions that a new leader may bring back, by epoch, sequence number and leader.
+    restorable: BTreeMap<(u64, u64, u64), Transaction>,
     /// The power has been cut, and no leader has begun since.
     is_cut: bool,
     /// When the latest runs began.
@@ -81,20 +81,20 @@ impl Oracle {
         self.facts.undelivered = waiting.map(|copy| (copy.key, copy.published)).collect();
         for (offset, bytes) in &broker.stream[self.messages_read..] {
             match self.reader.read(*offset, bytes) {
-                Some((turn, true)) => self.on_first_turn(turn, broker),
-                Some((turn, false)) => self.on_turn(turn),
+                Some((transaction, true)) => self.on_first_transaction(transaction, broker),
+                Some((transaction, false)) => self.on_transaction(transaction),
                 None => {}
             }
         }
         self.messages_read = broker.stream.len();
     }
 
-    fn on_turn(&mut self, turn: Turn) {
-        for change in &turn.changes {
+    fn on_transaction(&mut self, transaction: Transaction) {
+        for change in &transaction.changes {
             let checked = self.model.apply(change, &self.facts, self.latest_clock);
             checked.err().into_iter().for_each(|breach| self.breach(breach));
         }
-        self.turns.push(turn);
+        self.transactions.push(transaction);
         if self.profile.has_small_store {
             let bytes: u64 = self.reader.rows.values().map(Change::bytes).sum();
             if bytes > 2 * self.profile.max_stored_bytes() + LARGEST_CALL_BYTES {
@@ -124,23 +124,26 @@ impl Oracle {
         self.reader.needed_from
     }
 
-    /// A reader that begins at a sweep takes the turns before it to be synced.
+    /// A reader that begins at a sweep takes the transactions before it to be synced.
     pub fn check_append(&mut self, record: &[u8], committed: Option<Stamp>) {
         if let Head::Part(part) = Record::decode(0, record).unwrap().unwrap().head
-            && part.begins == Some(TurnStart::TurnAndSweep)
+            && part.begins == Some(TransactionStart::TransactionAndSweep)
             && (part.stamp.seq == 1 || committed.is_some_and(|it| it.seq + 1 < part.stamp.seq))
         {
-            self.breach("a sweep began before the turns ahead of it were committed".into());
+            self.breach("a sweep began before the transactions ahead of it were committed".into());
         }
     }
 
     /// What a coordinator says is already in the journal, and stays there.
     pub fn check_effect(&mut self, effect: &Effect, committed: Option<Stamp>) {
-        let is_committed = |turn: &Turn| {
-            committed.is_some_and(|it| it.is_same_term(turn.stamp) && !turn.stamp.is_past(it))
+        let is_committed = |transaction: &Transaction| {
+            committed.is_some_and(|it| {
+                it.is_same_term(transaction.stamp) && !transaction.stamp.is_past(it)
+            })
         };
-        self.committed =
-            self.committed.max(self.turns.iter().rposition(is_committed).map_or(0, |at| at + 1));
+        self.committed = self
+            .committed
+            .max(self.transactions.iter().rposition(is_committed).map_or(0, |at| at + 1));
         let Effect::Reply(reply) = effect else {
             return;
         };

@@ -219,8 +219,10 @@ impl Frontier {
         self.order.remove(&page.id);
         self.bytes -= page.size();
         page.entries().for_each(|entry| self.keys.remove(&entry.key, number));
-        for (key, work) in page.works().unwrap_or_default() {
-            work.paged().inspect(|held| self.insert(key, &work, held));
+        let works =
+            page.entries().next().map(|_| page.works().expect("a page of jobs cannot be read"));
+        for (key, work) in works.into_iter().flatten() {
+            self.insert(key, &work, work.paged().expect("a page has a job that is not held"));
         }
         // Only the set and this page still have it.
         if Arc::strong_count(&page.id.section) == 2 {
