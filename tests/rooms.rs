@@ -47,7 +47,7 @@ const IMPURE: [&str; 14] = [
     "thread_local",
 ];
 
-/// Each file of a module, with its code: no comments, and nothing that is only for tests.
+/// Each file of a module, with its code: no comments, and only up to its first test.
 fn sources(module: &Path) -> Vec<(String, String)> {
     if module.ends_with("tests") || module.ends_with("fixture") {
         return Vec::new();
@@ -123,7 +123,11 @@ fn check_order(parent: &str, rooms: &[&str]) {
 }
 
 fn modules(file: &str) -> Vec<&str> {
-    file.lines().filter_map(|line| line.strip_prefix("mod ")?.strip_suffix(';')).collect()
+    file.lines()
+        .filter_map(|line| {
+            line.trim_start_matches("pub(crate) ").strip_prefix("mod ")?.strip_suffix(';')
+        })
+        .collect()
 }
 
 #[test]
@@ -143,6 +147,13 @@ fn a_room_imports_only_from_those_that_the_library_declares_before_it() {
 
 #[test]
 fn the_coordinators_rooms_are_in_order() {
+    for room in modules(include_str!("../src/coordinator/mod.rs")) {
+        let is_for_tests = ["simulator", "fuzzing"].contains(&room);
+        assert!(
+            COORDINATOR.contains(&room) || is_for_tests,
+            "give `{room}` its place in COORDINATOR"
+        );
+    }
     check_order("src/coordinator", &COORDINATOR);
 }
 

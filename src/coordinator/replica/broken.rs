@@ -2,7 +2,7 @@
 //!
 //! The rules and the store assert their cheap invariants, and a failure is a panic. Their memory can
 //! then no longer be trusted, so the leader drops it before it writes anything more, and replays
-//! the journal.
+//! the journal. A failure while rows are replayed or undone ends the process.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -37,7 +37,7 @@ impl Replica {
         what: &str,
     ) {
         let reason = format!(
-            "this message broke the leader ({what}), so none of its calls was applied; it is in {}, \
+            "this message broke the leader ({what}), so this copy of it was not applied; it is in {}, \
              and is worth a bug report",
             self.settings.namespace.rejected()
         );

@@ -21,7 +21,7 @@ use crate::{
 };
 
 impl Rules {
-    /// The answer is `waiting` if the call waits.
+    /// Applies one call. `waiting` means that its answer is sent later.
     pub(super) fn on_call(
         &mut self,
         call: Call,
@@ -103,7 +103,7 @@ impl Rules {
             }
             Call::Release { token, .. } => Ok(works.release(cx, key()?, token)),
             Call::Throttled { token, pause: Some(reason), kind_only, .. } => {
-                Ok(works.pause_lane(cx, key()?, token, &reason, kind_only == Some(true)))
+                Ok(works.throttled_with_pause(cx, key()?, token, &reason, kind_only == Some(true)))
             }
             Call::Throttled { kind_only: Some(true), .. } => {
                 Err(Refusal::bad("`kind_only` narrows a `pause`; give that too, or leave it out"))
@@ -222,7 +222,7 @@ impl Rules {
         waiters.keep_if_waiting(cx, works, answer, call)
     }
 
-    /// A kind's name is easily given for a lane's, and would stop nothing.
+    /// Pauses a lane, and warns if the name is a kind's, since that would stop nothing.
     fn pause_lane(&mut self, lane: &str, until: Time) -> Result<Answer, Refusal> {
         let Rules { cx, works, .. } = self;
         let is_kind = kinds::is_known(works, &self.processes, lane);
@@ -252,7 +252,9 @@ impl Rules {
         then: Option<Json>,
     ) -> Result<Plan<'a>, Refusal> {
         let plan = Plan::new(&self.cx, id, jobs, then)?;
-        plan.jobs().iter().for_each(|parsed| drop(self.works.get_for(&mut self.cx, parsed)));
+        plan.jobs()
+            .iter()
+            .for_each(|parsed| drop(self.works.get_after_cancels(&mut self.cx, parsed)));
         self.pass_on_updates();
         Ok(plan)
     }

@@ -55,7 +55,7 @@ impl Rules {
             }
         };
         let is_batch = body.is_batch;
-        // The array goes out before any lone answer that its own calls cause.
+        // Reserve the batch's place, so that it is sent before any late answer that its calls cause.
         let position = self.cx.next_effect();
         let mut batch = Batch::new(body.call_id_bytes());
         let (mut lone, mut declares, mut unanswered) = (None, Vec::new(), Vec::new());

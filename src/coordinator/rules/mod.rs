@@ -4,7 +4,7 @@
 //! they give depends on hash order, and jitter comes from hashing a key with a token.
 //!
 //! All that must outlive a leader is in the [`Store`]. Each table has one owner, and the compiler
-//! lets no other part write it. Each part keeps indexes and timers of its own, which follow from the
+//! lets no other part write it; only a replay writes them all. Each part keeps indexes and timers of its own, which follow from the
 //! rows. [`Rules`] only routes an input to its part, and passes each change of a work on to the
 //! parts that wait on it.
 //!
@@ -14,7 +14,7 @@
 //! |---|---|---|
 //! | [`timers`], [`settings`], [`io`], [`context`] | The time, the store, inputs and effects | |
 //! | [`drain_state`], [`parsed_job`] | How far a drain has come; a job as a call gave it | |
-//! | [`limits`] | Rates, pauses, learning and the breaker | lanes, breakers, pauses |
+//! | [`limits`] | Rates, pauses, learning and the breaker | lanes, breakers, kind and queue pauses |
 //! | [`scheduler`] | Whose job goes next | |
 //! | [`callers`], [`processes`] | Which workers and producers are alive | |
 //! | [`works`] | A work's life: accepting, claiming, running, retrying, ending | works |

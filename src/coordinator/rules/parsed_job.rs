@@ -111,7 +111,7 @@ pub(super) fn parse_stored(job: &Json) -> Job {
     job.decode().unwrap_or_else(|_| Job::new(job.text()))
 }
 
-/// For a job's text that has no ticket.
+/// For a job's text that has no ticket. Pages pack a job best while the ticket is its last field.
 pub(super) fn with_ticket(job: &Json, ticket: Token) -> Json {
     Job::amend(job, &[], &[("ticket", &["\"", itoa::Buffer::new().format(ticket), "\""].concat())])
 }

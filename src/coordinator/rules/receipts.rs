@@ -268,6 +268,8 @@ impl Seen {
     }
 }
 
+/// Most answers about a work are kept as a status and a state. A field that a resend must get too
+/// has to be named here.
 pub(super) fn first_answer(answer: &Answer) -> FirstAnswer {
     let Answer { status, key, state, until, result_dropped, message, items, .. } = answer;
     if key.is_some() && until.is_none() && result_dropped.is_none() && message.is_none() {

@@ -73,6 +73,7 @@ pub(crate) enum JobResult {
 /// A job that the coordinator keeps, with what it needs to know without parsing it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct KeptJob {
+    /// The other fields are copies of what this says, so change both.
     pub text: Json,
     pub route: Route,
     pub priority: i8,

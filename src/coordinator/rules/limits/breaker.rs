@@ -19,7 +19,7 @@ const FAILURES_TO_OPEN: u32 = 5;
 const MAX_PAUSE: Span = Span::seconds(30);
 
 impl Limiter {
-    /// The run with this token reached its destination.
+    /// The run with this token ended in `done` or a permanent failure, so its destination is up.
     pub fn on_answered(&mut self, cx: &mut Context, route: &Route, token: Token) {
         self.end_lane_trial(cx, &route.lane, token, true);
         let id = (route.lane.clone(), route.queue.clone());
@@ -58,7 +58,7 @@ impl Limiter {
     }
 
     /// Ends the pauses of all of a lane's breakers. Their trials go on.
-    pub(super) fn close_breakers(&mut self, cx: &mut Context, lane: &Name) {
+    pub(super) fn end_breaker_pauses(&mut self, cx: &mut Context, lane: &Name) {
         let ids: Vec<_> = breakers_of(cx, lane).map(|(id, _)| id.clone()).collect();
         ids.iter().for_each(|id| self.end_breaker_pause(cx, id));
     }

@@ -29,7 +29,7 @@ impl Limiter {
     pub fn resume(&mut self, cx: &mut Context, lane: &str) -> Result<Answer, Refusal> {
         for lane in spellings(cx, lane, false)? {
             self.end_pause(cx, &lane);
-            self.close_breakers(cx, &lane);
+            self.end_breaker_pauses(cx, &lane);
             let ids = Vec::from_iter(queue_pauses_of(cx, &lane).map(|(id, _)| id.clone()));
             self.end_queue_pauses(cx, ids);
         }
@@ -88,7 +88,7 @@ impl Limiter {
         Ok(resumed(cx))
     }
 
-    /// Pauses a lane's jobs in one queue, until the lane or the kind is resumed.
+    /// Pauses a lane's jobs in one queue, until the lane is resumed, or a work queue's kind is.
     pub fn pause_queue(&mut self, cx: &mut Context, Route { lane, queue }: &Route, reason: &str) {
         let id = (lane.clone(), queue.clone());
         if !cx.store.queue_pauses.contains_key(&id) {

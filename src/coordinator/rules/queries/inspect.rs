@@ -15,7 +15,7 @@ const LISTED_SETBACKS: usize = 5;
 
 pub(crate) fn inspect(cx: &Context, works: &Works, key: Key) -> Answer {
     let work = works.get(cx, key);
-    let (state, history) = (works.state(cx, &work), work.history());
+    let (state, history) = (works.shown_state(cx, &work), work.history());
     let mut answer = Answer::about(Status::Ok, key).in_state(state);
     if state == State::Absent {
         return answer;
@@ -74,7 +74,7 @@ pub(super) fn first_job(cx: &Context, works: &Works, lane: &Name) -> Option<Firs
         key,
         url: url.into(),
         worker: worker.into(),
-        state: works.state(cx, &work),
+        state: works.shown_state(cx, &work),
         reason: reason.map(String::from),
         until: until.flatten().filter(|until| *until != Time::NEVER),
     })

@@ -64,7 +64,7 @@ impl<'a> Matcher<'a> {
         let age = cx.now - work.since;
         effort.spend(job.len() + error.len());
         works.remembered_until(cx, work).is_none_or(|until| until > cx.now)
-            && filter.state.is_none_or(|state| state == works.state(cx, work))
+            && filter.state.is_none_or(|state| state == works.shown_state(cx, work))
             && filter.older_than.is_none_or(|least| age >= least)
             && filter.newer_than.is_none_or(|most| age < most)
             && filter.until.is_none_or(|until| work.since <= until)

@@ -121,7 +121,7 @@ fn describe(cx: &Context, works: &Works, key: Key, work: &Work) -> listing::Job 
         worker: label.worker.into(),
         processor: Some(label.processor.into()).filter(|it: &String| !it.is_empty()),
         exact: label.exact,
-        state: works.state(cx, work),
+        state: works.shown_state(cx, work),
         since: work.since,
         reason: reason.map(String::from),
         until: until.flatten().filter(|until| *until != Time::NEVER),

@@ -18,6 +18,7 @@
 //! | [`measures`], [`gauge`] | Asks the broker how deep a queue is |
 //! | [`losses`], [`progress`] | Finds the jobs that left a queue with no report |
 //! | [`cancelling`] | `cancel_lane` |
+//! | [`listing`] | What queries are shown of lanes and queues |
 
 mod admission;
 mod backlog;

@@ -16,7 +16,7 @@ use crate::{
 
 /// A dispatched job that nobody has reported on for this long is looked at.
 pub(super) const REPORT_WITHIN: Span = Span::seconds(10);
-/// A limited lane may overdraw the window twice over.
+/// A limited lane may fill twice the window, so overfull is twice that.
 const OVERFULL_TIMES: u64 = 4;
 
 pub(super) struct Queue {

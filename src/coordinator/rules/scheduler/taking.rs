@@ -84,7 +84,8 @@ impl Scheduler {
         self.limiter.charge_start(cx, &route.lane, &next.policy, next.job.cost);
     }
 
-    /// A backlog that has overflowed comes back only as fast as it is taken.
+    /// Where a job that was read back from its queue should wait. A backlog that has overflowed
+    /// comes back only as fast as it is taken.
     pub fn admit_read_back(&mut self, cx: &mut Context, work: &Work, job: &KeptJob) -> Room {
         let Route { lane, queue: name } = &job.route;
         if work.job().is_some() {

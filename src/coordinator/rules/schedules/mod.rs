@@ -81,9 +81,9 @@ impl Schedules {
         let row = cx.store.schedules.get(&name).filter(|_| !cx.is_sealed());
         let Some(mut schedule) = row.cloned() else { return };
         let (parsed, now) = (ParsedJob::stored(schedule.job.clone()), cx.now);
-        let work = works.get_for(cx, &parsed);
+        let work = works.get_after_cancels(cx, &parsed);
         schedule.error = if work.state().is_under_way() {
-            Some(format!("its work was still {}", works.state(cx, &work)))
+            Some(format!("its work was still {}", works.shown_state(cx, &work)))
         } else if let Err(refusal) = cx.check_room().and_then(|()| parsed.check(cx, false)) {
             Some(cx.clip_error(&refusal.message))
         } else {

@@ -192,3 +192,14 @@ fn limits_that_make_no_sense_are_refused() {
         assert_eq!(script.call("error", limit)["code"], "bad_request");
     }
 }
+
+#[test]
+fn a_replacement_that_changes_its_lane_spends_that_lanes_budget() {
+    let mut script = Script::new();
+    script.limit("spent", json!({"budget": 1}));
+    script.fill("spent", 1);
+    let job = |lane| json!({"url": "a", "lane": lane, "delay": 60, "replace": true});
+    script.submit(job("other"));
+    let refused = script.call("error", json!({"op": "submit", "job": job("spent")}));
+    assert_eq!(refused["code"], "over_budget");
+}

@@ -33,7 +33,7 @@ const OWN_ID: &str = "id";
 const STEP: usize = limits::PAGE_ITEMS;
 
 impl Rules {
-    /// Every call passes here first, and gets its answer here if a drain keeps it out.
+    /// A sealed namespace refuses every call that is not listed here, apart from those of operators.
     pub(crate) fn answer_if_sealed(&mut self, call: &Call) -> Result<Option<Answer>, Refusal> {
         let Rules { cx, works, .. } = self;
         if !cx.is_sealed() || call.is_admin() {

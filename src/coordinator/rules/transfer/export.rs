@@ -252,7 +252,7 @@ fn work_entry(cx: &Context, works: &Works, key: Key, work: &Work) -> Option<tran
         acceptance: work.job().map(|job| ticket(&job.text).unwrap_or(work.accepted())),
         job: work.job().map(|job| without_ticket(&job.text)),
         again: history.again.clone(),
-        ..transfer::Work::new(key, works.state(cx, work), work.since)
+        ..transfer::Work::new(key, works.shown_state(cx, work), work.since)
     };
     match &work.stage {
         Stage::Gone | Stage::NoLongerFresh(_) | Stage::Requested(_) => return None,

@@ -1,4 +1,4 @@
-//! Accepting a job.
+//! Accepting a job, or changing one that waits.
 
 use super::Works;
 use crate::{
@@ -14,8 +14,8 @@ use crate::{
 
 impl Works {
     pub fn submit(&mut self, cx: &mut Context, parsed: &ParsedJob) -> Result<Answer, Refusal> {
-        let (key, job, mut work) = (parsed.key, &parsed.job, self.get_for(cx, parsed));
-        let (accepted, state) = (Answer::about(Status::Accepted, key), self.state(cx, &work));
+        let (key, job, mut work) = (parsed.key, &parsed.job, self.get_after_cancels(cx, parsed));
+        let (accepted, state) = (Answer::about(Status::Accepted, key), self.shown_state(cx, &work));
         let has_begun = state == State::Running || work.history().again.is_some();
         match state {
             State::Requested => Ok(Answer::new(Status::Waiting)),
@@ -34,6 +34,10 @@ impl Works {
             }
             _ if job.replace == Some(true) && is_replaceable(&work, job) => {
                 cx.check_room()?;
+                if work.job().is_some_and(|old| old.route.lane != parsed.lane) {
+                    self.scheduler.check_storage_share(cx, parsed)?;
+                    self.change_limits(cx, |limiter, cx| limiter.spend_budget(cx, &parsed.lane))?;
+                }
                 self.replace(cx, parsed, work);
                 Ok(accepted.in_state(state))
             }
@@ -65,7 +69,7 @@ impl Works {
     pub fn replay(&mut self, cx: &mut Context, key: Key) -> Result<Answer, Refusal> {
         let work = self.get(cx, key);
         let Stage::Dead(dead) = &work.stage else {
-            let state = self.state(cx, &work);
+            let state = self.shown_state(cx, &work);
             let message = format!("the work is {state}, and only a dead one can be replayed");
             return Err(Refusal::new(ErrorCode::NotFound, message));
         };

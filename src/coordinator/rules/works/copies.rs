@@ -116,7 +116,7 @@ impl Works {
         ticket: Option<Token>,
         work: &Work,
     ) -> bool {
-        match (&work.stage, self.state(cx, work)) {
+        match (&work.stage, self.shown_state(cx, work)) {
             _ if is_retired(ticket, work) => false,
             // The broker redelivers the very copy that has killed its last worker.
             (_, State::Dead) => self.is_open(cx, work) && work.history().crashes < MAX_CRASHES,
@@ -161,7 +161,7 @@ impl Works {
             }
             Admission::Wait(at) => Answer { until: Some(at), ..Answer::new(Status::Waiting) },
             Admission::AskAgain(at) => {
-                let state = self.state(cx, &work);
+                let state = self.shown_state(cx, &work);
                 let state =
                     matches!(state, State::Requested | State::Queued).then_some(state.into());
                 Answer { until: Some(at), state, ..held }

@@ -191,7 +191,7 @@ impl Works {
 
     pub fn cancel(&mut self, cx: &mut Context, key: Key) -> Answer {
         let mut work = self.get(cx, key);
-        let state = self.state(cx, &work);
+        let state = self.shown_state(cx, &work);
         if state == State::Requested {
             self.revoke_request(cx, key, work, "cancelled");
         } else if state.is_under_way() {
@@ -204,7 +204,7 @@ impl Works {
     }
 
     /// The work that a job names. If a `cancel_lane` has yet to reach it, it is cancelled first.
-    pub fn get_for(&mut self, cx: &mut Context, parsed: &ParsedJob) -> Work {
+    pub fn get_after_cancels(&mut self, cx: &mut Context, parsed: &ParsedJob) -> Work {
         let work = self.get(cx, parsed.key);
         if self.cancel_with_lane(cx, parsed, &work) { self.get(cx, parsed.key) } else { work }
     }

@@ -178,7 +178,8 @@ impl Works {
         old
     }
 
-    /// The work as it is now. One with no row, or whose time is up, is absent.
+    /// The work as it is now. One with no row, or whose time is up, is absent. Before accepting a
+    /// job, use [`get_after_cancels`](Works::get_after_cancels).
     pub fn get(&self, cx: &Context, key: Key) -> Work {
         let mut work = cx.store.work(&key).map(Cow::into_owned).unwrap_or_default();
         work.stage = deadlines::current_stage(cx, std::mem::take(&mut work.stage), &work);
@@ -186,7 +187,7 @@ impl Works {
     }
 
     /// Its state as users are told it: a job that waits only for its turn is `queued`.
-    pub fn state(&self, cx: &Context, work: &Work) -> State {
+    pub fn shown_state(&self, cx: &Context, work: &Work) -> State {
         match &work.stage {
             Stage::Held(held)
                 if held.until.is_none() && self.scheduler.is_unlimited(cx, &held.job.route) =>
@@ -240,7 +241,7 @@ impl Works {
         self.put(cx, key, Work { stage, since: cx.now, ..work });
     }
 
-    /// The one way to write a work.
+    /// A leader's one way to write a work. Unlike [`enter`](Works::enter), it keeps `since`.
     fn put(&mut self, cx: &mut Context, key: Key, mut work: Work) {
         work.tidy();
         let history = work.history();
@@ -280,7 +281,7 @@ impl Works {
 
     /// An answer that gives the work's state.
     pub fn answer(&self, cx: &Context, status: Status, key: Key, work: &Work) -> Answer {
-        Answer::about(status, key).in_state(self.state(cx, work))
+        Answer::about(status, key).in_state(self.shown_state(cx, work))
     }
 
     #[cfg(test)]

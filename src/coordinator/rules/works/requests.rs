@@ -16,7 +16,7 @@ impl Works {
         parsed: &ParsedJob,
         asker: &Asker,
     ) -> Result<Answer, Refusal> {
-        let (key, work) = (parsed.key, self.get_for(cx, parsed));
+        let (key, work) = (parsed.key, self.get_after_cancels(cx, parsed));
         let granted = |token, until| Answer {
             token: Some(token),
             until: Some(until),
@@ -49,7 +49,7 @@ impl Works {
         asker: &Asker,
     ) -> Answer {
         let work = self.get(cx, key);
-        let state = self.state(cx, &work);
+        let state = self.shown_state(cx, &work);
         let holder = work.claim().filter(|_| state == State::Requested).map(|claim| &claim.caller);
         // A repeat of a call about an earlier job must not queue this one, which is not published yet.
         let finished_at = work.history().retired.as_ref().map(|retired| retired.through);

@@ -33,7 +33,7 @@ pub(crate) struct Failure {
 
 impl Works {
     pub fn fail(&mut self, cx: &mut Context, key: Key, token: Token, failure: &Failure) -> Answer {
-        let work = self.get_for_report(cx, key, token);
+        let work = self.get_spending_overrun(cx, key, token);
         let Some(job) = running_job(&work, token) else {
             return self.answer(cx, Status::Stale, key, &work);
         };
@@ -43,7 +43,7 @@ impl Works {
 
     /// A `throttled` with a `pause`: the job's lane is paused until `resume`, or with `is_kind_only`
     /// just the lane's jobs in this job's queue.
-    pub fn pause_lane(
+    pub fn throttled_with_pause(
         &mut self,
         cx: &mut Context,
         key: Key,
@@ -51,7 +51,7 @@ impl Works {
         reason: &str,
         is_kind_only: bool,
     ) -> Answer {
-        let mut work = self.get_for_report(cx, key, token);
+        let mut work = self.get_spending_overrun(cx, key, token);
         let Some(job) = running_job(&work, token).filter(|job| !job.route.lane.is_empty()) else {
             return self.throttled(cx, key, token, None);
         };
@@ -77,7 +77,7 @@ impl Works {
         token: Token,
         retry_after: Option<&Json>,
     ) -> Answer {
-        let mut work = self.get_for_report(cx, key, token);
+        let mut work = self.get_spending_overrun(cx, key, token);
         let Some(job) = running_job(&work, token) else {
             return self.answer(cx, Status::Stale, key, &work);
         };

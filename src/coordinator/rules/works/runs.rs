@@ -118,7 +118,7 @@ impl Works {
     }
 
     pub fn release(&mut self, cx: &mut Context, key: Key, token: Token) -> Answer {
-        let work = self.get_for_report(cx, key, token);
+        let work = self.get_spending_overrun(cx, key, token);
         match work.stage.clone() {
             Stage::Requested(_) if work.token == token => self.enter(cx, key, work, Stage::Gone),
             Stage::Running(run) if work.token == token => match run.mode {
@@ -157,7 +157,12 @@ impl Works {
 
     /// As [`get_reported`](Works::get_reported), for any report but `done`. One that comes past its
     /// run's `run_for` shows that the worker is alive, so the attempt is spent.
-    pub(super) fn get_for_report(&mut self, cx: &mut Context, key: Key, token: Token) -> Work {
+    pub(super) fn get_spending_overrun(
+        &mut self,
+        cx: &mut Context,
+        key: Key,
+        token: Token,
+    ) -> Work {
         let work = self.get_reported(cx, key, token);
         match &work.stage {
             Stage::Running(run) if work.token == token && run.mode == RunMode::Overdue => {
