@@ -160,7 +160,7 @@ fn the_coordinators_rooms_are_in_order() {
 #[test]
 fn the_parts_of_the_rules_are_in_order() {
     for part in modules(include_str!("../src/coordinator/rules/mod.rs")) {
-        assert!(RULES.contains(&part), "give `{part}` its place in RULES");
+        assert!(RULES.contains(&part) || part == "tests", "give `{part}` its place in RULES");
     }
     // Only the parts from `transfer` on may route between others, as methods of `Rules`.
     let (lower, routing) = RULES.split_at(RULES.iter().position(|it| *it == "transfer").unwrap());
