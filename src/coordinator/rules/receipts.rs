@@ -121,11 +121,13 @@ impl Receipts {
     /// Call this last in a transaction.
     pub fn end_transaction(&mut self, cx: &mut Context, callers: &mut Callers) {
         let is_crowded = self.unstored.len() > MAX_UNSTORED;
-        if cx.check_reserve().is_ok() && (cx.has_changes() || is_crowded) {
-            for (id, receipt) in std::mem::take(&mut self.unstored) {
-                cx.write::<table::Receipt>(OWNER, id, receipt);
-            }
-        } else if is_crowded {
+        while (cx.has_changes() || is_crowded)
+            && cx.check_reserve().is_ok()
+            && let Some((id, receipt)) = self.unstored.pop_first()
+        {
+            cx.write::<table::Receipt>(OWNER, id, receipt);
+        }
+        if is_crowded {
             self.unstored.clear();
         }
         if self.deadline() <= cx.now {

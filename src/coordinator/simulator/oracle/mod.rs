@@ -98,7 +98,14 @@ impl Oracle {
         if self.profile.has_small_store {
             let bytes: u64 = self.reader.rows.values().map(Change::bytes).sum();
             if bytes > 2 * self.profile.max_stored_bytes() + LARGEST_CALL_BYTES {
-                self.breach(format!("the store has grown to {bytes} bytes"));
+                let last = Vec::from_iter(
+                    self.transactions
+                        .last()
+                        .into_iter()
+                        .flat_map(|it| &it.changes)
+                        .map(|it| (it.id(), it.bytes())),
+                );
+                self.breach(format!("the store has grown to {bytes} bytes:\n{last:?}"));
             }
         }
     }
