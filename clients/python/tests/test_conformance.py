@@ -126,15 +126,15 @@ async def test_a_cancel_and_a_run_for_reach_the_handler(client, fleet):
     late = fleet.waiting("late", run_for=1, attempts=100, backoff=0)
     cancelled = fleet.waiting("cancelled")
 
-    async def last_error():
-        return (await client.inspect(late)).error
+    async def has_overrun():
+        return "run_for" in ((await client.inspect(late)).error or "")
 
     await client.submit_all([cancelled, late])
     await fleet.says("began cancelled 1 0")
     await client.cancel(cancelled)
     await fleet.says("revoked cancelled")
     await fleet.says("revoked late")
-    assert "run_for" in await eventually(last_error)
+    await eventually(has_overrun)
 
 
 async def test_the_first_signal_lets_jobs_finish(client, fleet):

@@ -7,6 +7,7 @@ use std::{
 };
 
 use dashmap::DashMap;
+use futures_util::future::OptionFuture;
 use tokio::{sync::Semaphore, time::sleep};
 
 use super::{Config, pool::Pool};
@@ -69,8 +70,7 @@ impl Queues {
 
     /// The kind's queue and its exchange. Always asks the broker: either may have been deleted.
     pub async fn declare(&self, worker: &str) -> amqp::Result<()> {
-        let stripe = crc32fast::hash(worker.as_bytes()) as usize % self.declaring.len();
-        let _alone = self.declaring[stripe].lock().await;
+        let _alone = self.lock_kind(worker).await;
         let queue = Queue::work(&self.namespace, worker);
         let was_declared = self.declared().contains(worker);
         if was_declared && self.count(&queue.name).await?.is_none() {
@@ -97,6 +97,9 @@ impl Queues {
 
     /// A queue that does not exist is empty.
     pub async fn measure(&self, queue: &str) -> amqp::Result<Depth> {
+        // A count can fail the whole connection if it meets a queue that is still starting.
+        let undeclared = self.namespace.worker_of(queue).filter(|_| self.is_undeclared(queue));
+        let _alone = OptionFuture::from(undeclared.map(|worker| self.lock_kind(worker))).await;
         let own = || self.own_consumers.get(queue).map_or(0, |count| *count);
         let (own_before, counted) = (own(), self.count(queue).await?);
         let (ready, consumers) = counted.unwrap_or_default();
@@ -116,6 +119,11 @@ impl Queues {
             Err(amqp::Error::NotFound(why)) if why.contains("no queue") => Ok(None),
             counted => counted.inspect(|_| self.channels.give_back(borrowed)).map(Some),
         }
+    }
+
+    async fn lock_kind(&self, worker: &str) -> tokio::sync::MutexGuard<'_, ()> {
+        let stripe = crc32fast::hash(worker.as_bytes()) as usize % self.declaring.len();
+        self.declaring[stripe].lock().await
     }
 
     fn declared(&self) -> MutexGuard<'_, HashSet<String>> {
