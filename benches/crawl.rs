@@ -39,7 +39,6 @@ async fn main() -> ExitCode {
     let page =
         |lane: &str, number: usize| Job::new(format!("http://{site}/{lane}/{number}")).lane(lane);
     let client = Client::builder(&warren.url).namespace(&warren.namespace).connect().await.unwrap();
-    let (caller, queue) = (warren.caller(), warren.name("work.default"));
 
     let limit =
         async |(lane, rate): (String, f64)| client.limit(&lane, Limit::new().rate(rate)).await;
@@ -58,17 +57,16 @@ async fn main() -> ExitCode {
         client.submit_all(pages).await.unwrap();
         sleep((WARM_UP * step / steps).saturating_sub(started.elapsed())).await;
     }
-    let (began, mut deepest, mut newcomers) = (Instant::now(), 0, Vec::new());
+    let (began, mut newcomers) = (Instant::now(), Vec::new());
     while began.elapsed() < MEASURE_FOR {
         if began.elapsed() >= NEWCOMER_EVERY * newcomers.len() as u32 {
             let lane = format!("new{}", newcomers.len());
             newcomers.push((lane.clone(), Instant::now()));
             client.submit(page(&lane, 0)).await.unwrap();
         }
-        deepest = deepest.max(caller.depth(&queue).unwrap());
         sleep(Duration::from_millis(50)).await;
     }
-    report(&fetches.lock().unwrap(), began, deepest, &newcomers)
+    report(&fetches.lock().unwrap(), began, &newcomers)
 }
 
 fn hosts() -> impl Iterator<Item = (String, f64)> {
@@ -92,7 +90,6 @@ async fn serve_site(fetches: Fetches) -> String {
 fn report(
     fetches: &HashMap<String, Vec<Instant>>,
     began: Instant,
-    deepest: u32,
     newcomers: &[(String, Instant)],
 ) -> ExitCode {
     let measured = |lane: &str| {
@@ -123,9 +120,6 @@ fn report(
     let per_second = |count: usize| count as f64 / MEASURE_FOR.as_secs_f64();
     let all = per_second(fetches.keys().map(|lane| measured(lane).len()).sum());
     let flood = per_second(measured("flood").len());
-    let figure = format!(
-        "the queue held up to {deepest} jobs, at {all:.0} a second, {flood:.0} of them the flood's"
-    );
-    targets.check(f64::from(deepest) <= all, figure, "a second's worth");
+    println!("{:7}{all:.0} pages a second, {flood:.0} of them the flood's", "");
     targets.exit_code()
 }

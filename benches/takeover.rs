@@ -64,7 +64,10 @@ fn measure(warren: &Warren, role: &str, submit: impl Fn(&str, usize)) -> Vec<f64
     let mut pair = [spawn(warren, role, &lines), spawn(warren, role, &lines)];
     let mut millis = Vec::new();
     for number in 0..KILLS {
-        eventually("both are idle", || consumers(&caller, &queue) == 2);
+        eventually("both are idle", || match role {
+            "worker" => idle_takers(warren) == Some(2),
+            _ => consumers(&caller, &queue) == 2,
+        });
         submit(&queue, number);
         let next = || beginnings.recv_timeout(PATIENCE).expect("a worker begins the job");
         let (pid, line, _) = next();
@@ -92,6 +95,12 @@ fn spawn(warren: &Warren, role: &str, lines: &mpsc::Sender<(u32, String, Instant
         printed.try_for_each(|line| lines.send((pid, line, Instant::now())))
     });
     child
+}
+
+/// With no job running, every caller is a worker whose `take` waits.
+fn idle_takers(warren: &Warren) -> Option<u64> {
+    let status = warren.run(&["status", "--json"]).success().json().remove(0);
+    status["callers"].as_u64().filter(|_| status["states"]["running"] == 0)
 }
 
 fn consumers(caller: &Caller, queue: &str) -> u32 {
