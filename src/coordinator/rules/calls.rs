@@ -3,6 +3,7 @@
 use super::{
     Rules,
     callers::check_caller,
+    drain_state::check_unsealed,
     flows::Plan,
     io::Envelope,
     limits::{EVERY_LANE, QuotaChange, is_prefix},
@@ -211,6 +212,7 @@ impl Rules {
                 self.flows.group(&mut self.cx, &mut self.works, plan, is_open, auto_close)
             }
             Call::Rerun { id, jobs } => {
+                check_unsealed(cx)?;
                 // A job from the history has grown as a delivered one has, and its quotas may have gone.
                 let plan = Plan::new(&id, jobs, None, |parsed| parsed.check(cx, true))?;
                 flows.rerun(cx, works, plan)

@@ -84,6 +84,16 @@ fn jobs_from_the_history_run_in_turn_however_fresh_under_their_first_numbers() {
 }
 
 #[test]
+fn a_sealed_namespace_refuses_jobs_from_the_history() {
+    let mut script = Script::new();
+    for step in [json!({"begin": {"to": "new", "id": "other"}}), json!({"seal": {}})] {
+        script.call("ok", json!({"op": "transfer", "step": step}));
+    }
+    let rerun = json!({"op": "rerun", "id": "again", "jobs": [job("a")]});
+    assert_eq!(script.call("error", rerun)["code"], "full");
+}
+
+#[test]
 fn a_flow_of_more_than_can_wait_for_the_stream_is_cancelled_with_every_ending() {
     let mut script = Script::new();
     script.call("ok", json!({"op": "pause", "lane": "*"}));
