@@ -91,15 +91,17 @@ pub(crate) fn read(
 /// The first lines that are not blank, and apart from them the line at which XML begins, if any.
 fn sample(lines: &mut Lines<impl Read>, column: Option<&str>) -> Result<(Vec<Line>, Option<Line>)> {
     let (mut sample, mut bytes, mut shows_form) = (Vec::new(), 0, false);
+    let mut is_in_cell = false;
     while let Some(line) = lines.next()? {
         let text = line.trimmed();
-        if text.is_empty() || (line.is_comment() && !table::may_be_row(&line)) {
+        if text.is_empty() || (line.is_comment() && !is_in_cell && !table::may_be_row(&line)) {
             continue;
         } else if xml::begins_in(&line, sample.is_empty()) {
             return Ok((sample, Some(line)));
         }
         shows_form |=
             sample.is_empty() && (text.starts_with('{') || (is_lone_url(text) && column.is_none()));
+        is_in_cell ^= table::has_odd_quotes(&line);
         bytes += line.text.len();
         sample.push(line);
         // Where the first line shows the form, a slow pipe's first job must not wait for more.

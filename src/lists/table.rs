@@ -148,13 +148,12 @@ impl Table {
     /// Such a row begins and ends on a line with an odd number of quotes, and has none between.
     /// The search stops at the next of those, so no line is read more than twice.
     fn row(&mut self, first: &Line, lines: &mut Lines<impl Read>) -> Result<Option<Cells>> {
-        let is_odd = |line: &Line| line.text.matches('"').count() % 2 == 1;
         let cells = self.splitter.split(&first.text);
-        if cells.is_some() || !is_odd(first) {
+        if cells.is_some() || !has_odd_quotes(first) {
             return Ok(cells);
         }
         let (mut text, mut more) = (first.text.clone(), Vec::new());
-        while !more.last().is_some_and(is_odd)
+        while !more.last().is_some_and(has_odd_quotes)
             && more.len() < ROW_LINES
             && text.len() < LINE_BYTES
             && let Some(line) = lines.next()?
@@ -253,4 +252,9 @@ fn has_url(cells: &Cells) -> bool {
 /// Whether a line that begins with `#` could be a row all the same, as `#,url` is.
 pub(super) fn may_be_row(line: &Line) -> bool {
     !line.trimmed().starts_with("# ") && line.text.contains(SEPARATORS.map(char::from))
+}
+
+/// Whether a line opens or closes a quoted cell that spans lines.
+pub(super) fn has_odd_quotes(line: &Line) -> bool {
+    line.text.matches('"').count() % 2 == 1
 }

@@ -58,6 +58,7 @@ fn every_form_in_every_encoding_gives_the_clean_list() {
         format!("sep=;\nSeeds, March;;\n\n\"Name\"; \" Url \"\nx; {A}\nname;url\ny;{B};\n"),
         format!("\tnote\turl\n\t\t{A}\n# a comment\n\t\t{B}\n"),
         format!("note, url\n\"a, b\" , \"{A}\"\n\"<?xml?>\", {B}\n"),
+        format!("note,url\n\"a\n# b\",\"{A}\"\n\"c\n# d\n\",{B}\n"),
         format!("#|url\n#1|{A}\n#2|{B}\n"),
         format!(
             "\n<?xml version=\"1.0\"?>\n<urlset xmlns:image=\"i\"><url><loc>\n {escaped}\n</loc>\
