@@ -3,7 +3,7 @@
 use crate::{
     amqp::Foreign,
     coordinator::{
-        journal::{Head, Salvage, Stamp},
+        journal::{Head, Salvage, Stamp, Tail},
         rules::{Effect, Envelope, Input, Rules, Settings},
         runtime::gates::job,
         store::{Gate, Source, Store, Target},
@@ -35,7 +35,8 @@ pub fn calls(bytes: &[u8]) {
     }
 }
 
-/// Given a good checksum, so that it reaches the decoder. Only a page makes the store grow by more than it weighs.
+/// A message of the stream or of the synced tail. It gets a good checksum, so that it reaches the
+/// decoder. Only a page makes the store grow by more than it weighs.
 pub fn record(bytes: &[u8]) {
     let takeover = Head::Takeover { leader: 1, after: Stamp::default(), anchor: None }.encode();
     let framed = [b"WRN", &crc32fast::hash(bytes).to_le_bytes()[..], bytes].concat();
@@ -43,6 +44,9 @@ pub fn record(bytes: &[u8]) {
     for (message, offset) in [&takeover, &framed, bytes].into_iter().zip(0..) {
         let _ = salvage.read(offset, message);
     }
+    let mut tail = Tail::for_repair(salvage.last_transaction());
+    let _ = tail.add(&framed);
+    salvage.restore(tail);
     assert!(salvage.finish().1.bytes() <= 16 * bytes.len() as u64);
 }
 

@@ -1,6 +1,6 @@
 //! A handler that runs a program for each job.
 
-mod reports;
+pub(crate) mod reports;
 
 use std::{
     env,

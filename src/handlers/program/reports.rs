@@ -42,7 +42,7 @@ impl Spawning {
 pub(super) struct Reports(BufReader<Receiver>);
 
 #[derive(Debug, PartialEq)]
-enum Report<'a> {
+pub(crate) enum Report<'a> {
     Checkpoint(&'a str),
     Progress(Json),
     Spent(&'a str, f64),
@@ -109,7 +109,7 @@ impl Reports {
 
 impl Report<'_> {
     /// A line with no newline is refused, since its writer may have been killed in the middle.
-    fn parse(line: &[u8]) -> Option<Report<'_>> {
+    pub fn parse(line: &[u8]) -> Option<Report<'_>> {
         let line = str::from_utf8(line).ok()?.strip_suffix('\n')?;
         match line.strip_suffix('\r').unwrap_or(line).split_once(' ')? {
             ("checkpoint", state) if !state.contains('\0') => Some(Report::Checkpoint(state)),
