@@ -215,7 +215,9 @@ export class Client {
   ): Promise<Answer<"ok" | "stale">> {
     const { token } = options;
     const forgetClaim = () => token !== undefined && this.caller.calls.claims.end(token);
-    return this.#call<"ok" | "stale">("done", { ...options, job }).finally(forgetClaim);
+    const { result, result_dropped } = Outcome.done(options.result).fields;
+    const fields = { ...options, result, result_dropped, job };
+    return this.#call<"ok" | "stale">("done", fields).finally(forgetClaim);
   }
 
   /**

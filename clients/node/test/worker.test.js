@@ -45,6 +45,10 @@ test("a result that is not JSON is dropped with a warning, and its job runs once
       assert.deepEqual([url, status, result_dropped], [url, "done", true]);
     }
   }
+  for (const [url, result] of Object.entries(dropped)) {
+    await client.done({ url, processor: "client" }, { result });
+    assert.equal((await client.result({ url, processor: "client" })).result_dropped, true, url);
+  }
   assert.deepEqual(runs, [...Object.keys(dropped), ...Object.keys(dropped)]);
   assert.equal(warnings.filter((text) => text.includes("result is dropped")).length, runs.length);
   for (const [url, result] of Object.entries({ ...kept, date: "1970-01-01T00:00:00.000Z" })) {
