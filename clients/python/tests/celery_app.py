@@ -86,6 +86,7 @@ def create(url, folder, queues):
     task("unsendable", base=Unsendable)
     task("fresh", fresh_for="1h")
     task("late", acks_late=True, reject_on_worker_lost=True)
+    task("late_only", acks_late=True)
     task("limited", acks_late=True, time_limit=1)
     task("automatic", autoretry_for=[Exception], max_retries=0)
 

@@ -1,5 +1,6 @@
 """`Once` on real Celery workers. The tests share one of each pool, and one namespace."""
 
+import functools
 import itertools
 import os
 import signal
@@ -14,7 +15,7 @@ from celery.exceptions import Ignore
 
 from celery_fleet import running, until, value
 from warrener import Refused
-from warrener.celery import Once, _connection
+from warrener.celery import Once, _connection, _queues
 from warrener.celery._work import Work
 
 POOLS = ["prefork", "threads", "solo", "gevent"]
@@ -121,6 +122,56 @@ def test_a_killed_worker_leaves_no_lock_and_a_late_ack_runs_it_again(fleet, name
     until(lambda: fleet.state("plain", f"{name}-early") == "absent")
     again = fleet.plain.delay(f"{name}-early")
     assert value(again) == [f"{name}-early", 0]
+
+
+def test_a_killed_childs_held_task_fails_unless_celery_rejects_it(fleet, name):
+    lost = fleet.send("late_only", name, "prefork", until=name, lane="unlimited")
+    os.kill(until(lambda: fleet.runs(name))[0]["pid"], signal.SIGKILL)
+    until(lambda: lost.state == "FAILURE")
+    fleet.let_go(name)
+    until(lambda: fleet.held("late_only", name, lost, "prefork") == "absent")
+    assert len(fleet.runs(name)) == 1
+
+
+def test_a_task_that_outlives_its_claim_does_not_stay_fresh(fleet, name, monkeypatch):
+    task = fleet.plain
+    run = task.run
+
+    async def disconnect():
+        await (await fleet.client._caller.connection()).close()
+
+    @functools.wraps(run)
+    def lose_the_claim(*args):
+        fleet.client._thread.start(disconnect()).wait()
+        until(lambda: fleet.state("plain", name) == "absent")
+        return run(*args)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(task, "run", lose_the_claim)
+        assert fleet.deliver_here("plain", name, id=name, hostname="here") == [name, 1]
+    assert value(task.delay(name, depth=2)) == [name, 2]
+
+
+def test_a_warm_shutdown_does_not_expire_a_held_task_that_is_running(fleet, name):
+    leaving = fleet.start(name, "prefork", queues=[])
+    assert value(fleet.send("plain", f"first-{name}", name, lane="unlimited"))
+
+    def run_past_its_expiry(seconds):
+        options = {"expires": seconds, "task_id": f"{name}-{seconds}"}
+        sent = fleet.send("plain", name, name, options, until=name, lane="unlimited")
+        ends = time.time() + seconds
+        until(lambda: time.time() > ends and (fleet.runs(name) or sent.state == "REVOKED"))
+        return fleet.runs(name) and sent
+
+    running = next(filter(None, map(run_past_its_expiry, [1, 5, 25])))
+    leaving.send_signal(signal.SIGTERM)
+    queue = f"work.{_queues.kind(fleet.app, fleet.queue(name))}"
+    until(lambda: fleet.warren.ready(queue) == 1)
+    fleet.add_consumer(name, "solo")
+    assert value(fleet.send("plain", f"next-{name}", name, lane="unlimited"))
+    assert fleet.held("plain", name, running, name) == "running"
+    fleet.let_go(name)
+    assert value(running) == [name, 0]
 
 
 def test_a_rate_holds_over_all_workers(fleet, name):

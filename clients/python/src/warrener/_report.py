@@ -86,7 +86,7 @@ def _send(
 
 def _job_to_report(job: Fields, text: Json | None, run: Run, outcome: Outcome) -> Json | None:
     """None if its key will do. Once the claim has gone, the coordinator may know no more of it."""
-    if outcome._fresh_for is None and not run._is_revoked:
+    if outcome._fresh_for is None and run._is_kept and not run._is_revoked:
         return None
     if outcome._fresh_for is None and (text or outcome._op != "done"):
         return text

@@ -68,6 +68,8 @@ class Run:
         """The number of this attempt: one more than the failures so far."""
         self.crashes: int = start.get("crashes", 0)
         """How many workers have died while they ran it."""
+        # Whether the coordinator would still know the job, if the claim were lost.
+        self._is_kept = True
         self._revoked, self._is_revoked, self._is_stopped = _Revoked(), False, False
         self.revoked: threading.Event = self._revoked
         """Set when the claim is taken away or the worker halts. What the handler returns is then

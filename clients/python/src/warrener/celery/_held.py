@@ -3,6 +3,7 @@
 That job is not the task's work. It has the lane and the quotas, and a kind for Celery's queue.
 """
 
+import contextlib
 import dataclasses
 import json
 from collections.abc import Callable, Mapping
@@ -15,6 +16,7 @@ from kombu.utils import json as kombu_json
 from .. import _wire
 from .._answers import Fields
 from .._client import Client
+from .._errors import Error
 from .._job import Job
 from .._outcome import Outcome
 from .._thread import Reply
@@ -75,7 +77,20 @@ def text(request: Any) -> bytes | None:
 
 def end(client: Client, text: bytes) -> Reply[Fields]:
     """By its ticket, which spares a job that has replaced this one."""
-    return client._call("done", dict, job=_wire.encode(json.loads(text) | {"payload": None}))
+    return client._call("done", dict, job=_without_payload(text))
+
+
+async def would_expire_while_running(client: Client, text: bytes) -> bool:
+    """A running task is delivered again if its worker stops consuming, as in a warm shutdown."""
+    with contextlib.suppress(Error, ValueError, TypeError, KeyError):
+        if json.loads(text)["payload"]["headers"]["expires"]:
+            answer = await client._call("inspect", dict, job=_without_payload(text))
+            return bool(answer["state"] == "running")
+    return False
+
+
+def _without_payload(text: bytes) -> Json:
+    return _wire.encode(json.loads(text) | {"payload": None})
 
 
 class Diverter:

@@ -97,11 +97,19 @@ class _Intake:
             channels[queue] = client._thread.start(consuming).wait()
 
     async def _consume(self, client: Client, queue: str, kind: str) -> Channel:
-        def on_delivery(delivery: Delivery) -> None:
+        async def admit(delivery: Delivery) -> None:
+            # The coordinator publishes the job again if that run is lost.
+            if await _held.would_expire_while_running(client, delivery.body):
+                delivery.ack()
+                return
             self._arrived.append((client, queue, delivery))
             # A full socket will wake the worker anyway, and a closed one need not.
             with contextlib.suppress(OSError):
                 self._wake.send(b".")
+
+        def on_delivery(delivery: Delivery) -> None:
+            with contextlib.suppress(Error):
+                client._thread.start(admit(delivery))
 
         declared = await client._call("declare", dict, worker=kind)
         channel = await (await client._caller.connection()).channel()

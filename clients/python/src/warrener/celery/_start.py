@@ -25,7 +25,7 @@ class Start:
         """Sends the call, and does not wait for its answer. `quotas` are the job's."""
         self.run: Run | None = None
         """Set from the answer `run` until the report."""
-        self._client, self._job, self._quotas = client, job, quotas
+        self._client, self._job, self._quotas, self._keep = client, job, quotas, keep
         self._asked = client._call("start", dict, job=job, keep=keep)
         self._reported: Reply[Fields] | None = None
 
@@ -33,6 +33,7 @@ class Start:
         answer = self._asked.wait()
         if answer["status"] == "run":
             self.run = Run(self._client, {"url": "", "quotas": self._quotas}, answer)
+            self.run._is_kept = self._keep
         return _answers.answer(answer)
 
     def send_report(self, outcome: Outcome) -> None:
