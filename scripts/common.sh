@@ -12,7 +12,8 @@ as_root() {
 install_package() {
   if has apt-get; then
     say "Installing $1 with apt-get."
-    as_root apt-get update -qq
+    [[ -n ${has_package_lists:-} ]] || as_root apt-get update -qq
+    has_package_lists=yes
     # shellcheck disable=SC2086
     as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $1
   elif has brew; then
