@@ -275,6 +275,10 @@ impl Scheduler {
         }
         if !policy.is_unlimited() {
             self.limiter.charge_publish(cx, lane, policy, next.job.cost);
+            // A gate's message has no `start`, and a refund would forget its publish.
+            if cx.is_gate(&route.queue) {
+                self.limiter.charge_start(cx, lane, policy, next.job.cost);
+            }
         }
         if policy.has_shared_limit {
             self.limiter.charge_kind(

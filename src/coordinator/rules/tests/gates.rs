@@ -173,6 +173,18 @@ fn a_lanes_rate_pause_and_budget_hold_and_stop_no_other_lane() {
 }
 
 #[test]
+fn a_job_that_its_lane_holds_back_gives_the_lanes_messages_no_more_of_the_rate() {
+    let mut script = with_gate(settings());
+    script.limit("slow", json!({"rate": 1}));
+    script.offer(&messages(3, json!({"lane": "slow"})));
+    assert_eq!(script.pass(), ["0"]);
+    let job = json!({"url": "a", "lane": "slow", "queue": "own"});
+    script.call("held", json!({"op": "start", "job": job}));
+    script.wait("500ms");
+    assert!(script.pass().is_empty() && script.queue.is_empty());
+}
+
+#[test]
 fn a_stuck_target_lets_only_a_seconds_worth_of_a_limited_lane_gather() {
     let mut script = with_gate(settings());
     script.consumers = 1;
