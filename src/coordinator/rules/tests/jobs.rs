@@ -1,4 +1,5 @@
 use serde_json::json;
+use wildmatch::WildMatch;
 
 use super::{Script, job};
 use crate::{
@@ -195,6 +196,22 @@ fn replace_debounces_within_max_delay_and_keeps_the_older_jobs_place() {
     let ran = script.work_off();
     let new = (0..).zip(&ran).filter(|(_, job)| job["payload"] == "new").map(|(at, _)| at);
     assert_eq!((ran.len(), new.collect::<Vec<_>>()), (100, vec![63, 70]));
+}
+
+#[test]
+fn a_self_published_job_that_is_back_in_its_queue_runs_before_the_one_that_replaces_it() {
+    let settings = Settings { allowed_queues: vec![WildMatch::new("own")], ..Settings::default() };
+    let mut script = Script::with(settings, "2030-01-01T00:00:00Z");
+    let old = json!({"url": "a", "queue": "own", "payload": "old"});
+    let granted = script.call("granted", json!({"op": "request", "job": old}));
+    script.call("ok", json!({"op": "queued", "job": old, "token": granted["token"]}));
+    script.queue.push_back(old);
+    let run = script.begin("worker").unwrap();
+    script.report(&run, json!({"op": "release"}));
+    script.wait("5s");
+    script.submit(json!({"url": "a", "replace": true, "payload": "new"}));
+    let ran = script.work_off();
+    assert_eq!(Vec::from_iter(ran.iter().map(|job| &job["payload"])), ["old", "new"]);
 }
 
 #[test]

@@ -7,7 +7,7 @@ use crate::{
             context::Context,
             parsed_job::{ParsedJob, parse_stored, with_ticket},
         },
-        store::{KeptJob, Stage, Work},
+        store::{Copies, KeptJob, Stage, Work},
     },
     protocol::{Answer, ErrorCode, Job, Json, Key, Refusal, State, Status, Time},
 };
@@ -48,7 +48,8 @@ impl Works {
 
     fn replace(&mut self, cx: &mut Context, parsed: &ParsedJob, mut work: Work) {
         // Each new copy joins the queue's tail, so past `max_delay` the one that is there runs first.
-        if work.state() == State::Queued && self.delay_limit(cx, &work, &parsed.job) <= cx.now {
+        let is_overdue = self.delay_limit(cx, &work, &parsed.job) <= cx.now;
+        if work.state() == State::Queued && is_overdue || may_be_self_published(cx, &work) {
             work.history_mut().again = Some(parsed.as_submitted());
             return self.put(cx, parsed.key, work);
         }
@@ -132,4 +133,10 @@ fn is_replaceable(work: &Work, new: &Job) -> bool {
         }
         _ => false,
     }
+}
+
+/// A consumer of a queue of its own has sent the job back there, perhaps with no ticket to stop it by.
+fn may_be_self_published(cx: &Context, work: &Work) -> bool {
+    let Stage::InQueueOnly(queue) = &work.stage else { return false };
+    work.history().copies != Copies::None && cx.settings.namespace.worker_of(queue).is_none()
 }

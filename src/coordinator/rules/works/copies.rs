@@ -183,6 +183,10 @@ impl Works {
                 held
             }
             Admission::Requeue => {
+                // This tells `replace` that it may have no ticket. Other rows stay packed.
+                if parsed.job.ticket.is_none() {
+                    work.note_delivered();
+                }
                 self.publish(cx, key, work, job, PublishMode::Straight);
                 held
             }
