@@ -213,7 +213,7 @@ impl Caller {
         self.tracker.resend(RESEND_AFTER, now);
         while let Some(message) = self.tracker.next_message(now) {
             let (id, body) = (message.id, self.tracker.send(&message, now).unwrap());
-            calls(&body).iter().for_each(|call| world.oracle.facts.note_call(call));
+            calls(&body).iter().for_each(|call| world.oracle.facts.note_call(call, world.now));
             let is_numbered = self.role != Role::PlainProducer;
             if !self.sent_ids.insert(id) && !is_numbered {
                 let submits =

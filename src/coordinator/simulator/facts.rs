@@ -19,6 +19,8 @@ pub(super) struct Facts {
     pub spent: BTreeMap<Token, Amounts>,
     /// Claims whose answers the broker has returned.
     pub returned: BTreeSet<Token>,
+    /// When each submit was first sent, by its payload.
+    pub submitted: BTreeMap<u64, Time>,
     /// The payloads of submits that were sent more than once, with no number.
     pub resent_unnumbered: BTreeSet<u64>,
     /// When the first such report reached an inbox.
@@ -56,7 +58,7 @@ pub(super) struct Arrival {
 }
 
 impl Facts {
-    pub fn note_call(&mut self, call: &Value) {
+    pub fn note_call(&mut self, call: &Value, now: Time) {
         if let Some(token) = call["token"].as_u64() {
             self.reported.insert(token);
             if let Ok(spent) = serde_json::from_value(call["spent"].clone()) {
@@ -64,6 +66,8 @@ impl Facts {
             }
         } else if matches!(call["op"].as_str(), Some("cancel" | "forget" | "done" | "replay")) {
             self.disturbed.insert(Job::parse(&Json::of(&call["job"])).unwrap().locate().0);
+        } else if let Some(payload) = call["job"]["payload"].as_u64() {
+            self.submitted.entry(payload).or_insert(now);
         } else if call["op"] == "cancel_lane" {
             self.cancelled_lanes.extend(call["lane"].as_str().map(Name::from));
         }

@@ -5,13 +5,14 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use super::{Planted, World, workload::GATE};
 use crate::{
     coordinator::{
-        rules::{Forwarded, GateEffect, GateInput, Input, Reading, Verdict},
-        store::OverflowNo,
+        rules::{Forwarded, GateEffect, GateInput, Input, Observation, Reading, Verdict},
+        store::{Gate, OverflowNo},
     },
-    protocol::{Job, Json, Time, Token, gate::Overflowed},
+    protocol::{Job, Json, Span, Time, Token, gate::Overflowed},
 };
 
 const OFFERED_AT_ONCE: usize = 3;
+const OBSERVE_EVERY: Span = Span::seconds(5);
 
 #[derive(Default)]
 pub(super) struct GateQueues {
@@ -36,13 +37,16 @@ pub(super) struct GateLink {
     offer_at: Time,
     offered: usize,
     /// The overflow queue that it is to read, through which number, and whether it has made an offer.
-    reading: Option<(OverflowNo, Token, bool)>,
+    reading: Option<(OverflowNo, Option<Token>, bool)>,
+    row: Option<Gate>,
+    observe_at: Time,
 }
 
 impl GateLink {
     pub fn offer(&mut self, world: &mut World) -> Option<Input<'static>> {
         let (gate, consumer) = (world.broker.gate.as_mut()?, self.consumer?);
         let input = self.read_back(gate, consumer).or_else(|| self.read(gate, consumer, world.now));
+        let input = input.or_else(|| self.observe(gate, world.now));
         Some(Input::Gate(GATE.into(), input?))
     }
 
@@ -59,11 +63,38 @@ impl GateLink {
         Some(GateInput::Offered(offers))
     }
 
+    /// Only a count shows a message that a leader has read back, and has not lived to ack.
+    fn observe(&mut self, gate: &GateQueues, now: Time) -> Option<GateInput> {
+        if self.observe_at > now {
+            return None;
+        }
+        self.observe_at = now + OBSERVE_EVERY;
+        let queues = 0..gate.overflow.keys().last().map_or(0, |last| last + 1);
+        let count = |no| gate.overflow.get(&no).map_or(0, |queue| queue.len() as u64);
+        let observation = Observation {
+            is_in_place: true,
+            backlog: gate.waiting.len().saturating_sub(self.offered) as u64,
+            overflow: queues.map(count).collect(),
+            is_consumed: gate.consumer.is_some(),
+            is_empty: gate.waiting.is_empty() && self.offered == 0,
+            ..Observation::default()
+        };
+        Some(GateInput::Observed(self.row.clone()?, observation))
+    }
+
     fn read_back(&mut self, gate: &mut GateQueues, consumer: u64) -> Option<GateInput> {
         let (no, through, has_offered @ false) = self.reading.as_mut()? else { return None };
         let queue = gate.overflow.entry(*no).or_default();
-        if queue.is_empty() && gate.consumer == Some(consumer) {
-            queue.push_back(Overflowed::End(*through));
+        match through {
+            _ if !queue.is_empty() => {}
+            Some(last) if gate.consumer == Some(consumer) => {
+                queue.push_back(Overflowed::End(*last))
+            }
+            Some(_) => {}
+            None => {
+                self.reading = None;
+                return Some(GateInput::ReadEnded { has_failed: false });
+            }
         }
         *has_offered = !queue.is_empty() && *gate.reader.get_or_insert(consumer) == consumer;
         has_offered
@@ -81,7 +112,10 @@ impl GateLink {
         let gate = world.broker.gate.get_or_insert_default();
         let report = |input| Some(Input::Gate(GATE.into(), input));
         match effect {
-            GateEffect::Open(_) => _ = self.consumer.get_or_insert(id),
+            GateEffect::Open(row) => {
+                self.consumer.get_or_insert(id);
+                self.row = Some(row);
+            }
             GateEffect::Taken(Verdict { count, moved, .. }) => {
                 let unacked = Vec::from_iter(moved.iter().filter(|_| fails).map(|(at, ..)| *at));
                 for (_, no, message) in moved.into_iter().filter(|_| has_arrived) {
@@ -98,10 +132,10 @@ impl GateLink {
             }
             GateEffect::Resume if self.offered == 0 => self.offer_at = again_at,
             GateEffect::Resume => {}
-            GateEffect::Read(no, Reading::Back { through: Some(through) }) => {
+            GateEffect::Read(no, Reading::Back { through }) => {
                 self.reading = Some((no, through, false));
             }
-            GateEffect::Read(..) => world.oracle.breach("nobody exports, or counts queues".into()),
+            GateEffect::Read(..) => world.oracle.breach("nobody exports".into()),
             GateEffect::TakenBack(Verdict { count, .. }) => {
                 let (no, ..) = self.reading.take().unwrap();
                 gate.overflow.get_mut(&no).unwrap().drain(..count);
@@ -138,7 +172,7 @@ impl GateLink {
 
 impl GateQueues {
     /// The identities in its queues.
-    fn queued(&self) -> impl Iterator<Item = String> {
+    pub fn queued(&self) -> impl Iterator<Item = String> {
         let overflowed = self.overflow.values().flatten().filter_map(|message| match message {
             Overflowed::Message { job, .. } => Some(job),
             _ => None,

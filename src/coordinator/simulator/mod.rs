@@ -130,7 +130,11 @@ impl Simulation {
                 let busy = Vec::from_iter(self.callers.iter().filter_map(Caller::open_calls));
                 let (copies, rows) =
                     (self.world.broker.copies.len(), self.world.oracle.unfinished());
-                return Err(format!("never came to rest:\n{copies} copies, {busy:?}, {rows:#?}"));
+                let gated =
+                    Vec::from_iter(self.world.broker.gate.iter().flat_map(|it| it.queued()));
+                return Err(format!(
+                    "never came to rest:\n{copies} copies, {gated:?}, {busy:?}, {rows:#?}"
+                ));
             }
             workload::wind_down(&mut self.callers[0], &mut self.world);
             self.round(Span(40))?;

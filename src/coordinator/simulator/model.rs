@@ -33,6 +33,8 @@ pub(super) struct Model {
     pub taken_runs: usize,
     /// The payloads of the submits that have been accepted.
     pub accepted_calls: BTreeSet<u64>,
+    /// Those of them that another job may have kept out at first.
+    pub calls_with_a_twin: BTreeSet<u64>,
 }
 
 impl Model {
@@ -173,6 +175,9 @@ impl Model {
         }
         self.tickets.insert((key, new.token));
         if let Some(call) = job.payload.as_ref().and_then(|payload| payload.decode().ok()) {
+            if facts.has_clock_jumped || facts.submitted[&call] <= old.since + old.fresh_for {
+                self.calls_with_a_twin.insert(call);
+            }
             let may_be_replay = old.state() == State::Dead && facts.disturbed.contains(&key);
             let is_excused =
                 may_be_replay || facts.resent_unnumbered.contains(&call) || facts.may_lose_receipts;

@@ -191,8 +191,10 @@ impl Oracle {
 
     /// A submit is never told that it is its own duplicate.
     pub fn check_refusal(&mut self, call: u64) {
-        let is_excused =
-            self.facts.resent_unnumbered.contains(&call) || self.facts.may_lose_receipts;
+        // A refusal stores no receipt, so the next leader may accept a copy while that is on its way.
+        let is_excused = self.model.calls_with_a_twin.contains(&call) && self.epoch() > 1
+            || self.facts.resent_unnumbered.contains(&call)
+            || self.facts.may_lose_receipts;
         if self.model.accepted_calls.contains(&call) && !is_excused {
             self.breach(format!(
                 "a call was applied twice: {call} was accepted, and answered `duplicate`"
