@@ -132,6 +132,9 @@ class Saboteur:
         else:
             actor = actors[int(blow.pick * len(actors))]
         async with self._turns[actor.name]:
+            if action == "cut":
+                # A process exits if its first connection fails.
+                await asyncio.sleep(actor.started + _CONNECT_SECONDS - time.monotonic())
             began = time.monotonic()
             await _hit_actor(actor, action, blow.seconds)
             victims = (actor.name,) if role == "worker" else ()
@@ -272,8 +275,6 @@ def _nodes_seen_by(node: Node) -> int:
 
 async def _hit_actor(actor: Actor, action: str, seconds: float) -> None:
     if action == "cut":
-        # A process exits if its first connection fails.
-        await asyncio.sleep(actor.started + _CONNECT_SECONDS - time.monotonic())
         actor.cut()
     elif action == "freeze":
         actor.signal(signal.SIGSTOP)
