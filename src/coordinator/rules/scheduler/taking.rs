@@ -60,6 +60,8 @@ impl Scheduler {
 
     /// The job whose turn it is, of those that may start now. Nothing is charged for it yet.
     pub fn next_for_takers(&mut self, cx: &mut Context, name: &Name) -> Option<Box<NextJob>> {
+        // Or the first lane to be woken would fill every `take` that waits.
+        self.wake_next_lane(cx);
         loop {
             let route = self.queues.get(name)?.rotation.first_ready(name)?;
             match self.try_route(cx, route, true) {

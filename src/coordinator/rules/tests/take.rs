@@ -282,3 +282,17 @@ fn a_kinds_last_job_leaves_its_slot_to_another_kind() {
         assert_eq!(script.work_off().len(), 1);
     }
 }
+
+#[test]
+fn lanes_share_a_take_that_has_waited_for_all_of_them_to_resume() {
+    let mut script = taken_from();
+    script.call("ok", json!({"op": "pause", "lane": "*"}));
+    let lanes = ["a", "b", "c", "d", "e"];
+    lanes.iter().for_each(|lane| drop(script.fill(lane, 100)));
+    let id = script.send("w", take(100));
+    script.call("ok", json!({"op": "resume", "lane": "*"}));
+    script.wait("1s");
+    let runs = script.runs(&id);
+    let shares = lanes.map(|lane| runs.iter().filter(|run| run.job["lane"] == lane).count());
+    assert!(shares.iter().all(|share| (19..=21).contains(share)), "{shares:?}");
+}
