@@ -216,9 +216,7 @@ impl Caller {
             calls(&body).iter().for_each(|call| world.oracle.facts.note_call(call, world.now));
             let is_numbered = self.role != Role::PlainProducer;
             if !self.sent_ids.insert(id) && !is_numbered {
-                let submits =
-                    calls(&body).into_iter().filter_map(|it| it["job"]["payload"].as_u64());
-                world.oracle.facts.resent_unnumbered.extend(submits);
+                world.oracle.facts.note_unnumbered_repeat(&body);
             }
             let sequence =
                 message.sequence.filter(|_| is_numbered && !Planted::DropSequence.is_in());
@@ -320,6 +318,6 @@ fn connect(role: Role, world: &mut World) -> Name {
     name
 }
 
-fn calls(body: &[u8]) -> Vec<Value> {
+pub(super) fn calls(body: &[u8]) -> Vec<Value> {
     serde_json::from_slice(body).unwrap_or_else(|_| vec![serde_json::from_slice(body).unwrap()])
 }

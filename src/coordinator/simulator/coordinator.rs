@@ -12,7 +12,7 @@ use crate::{
     coordinator::{
         journal::{Retention, Stamp, Tail},
         replica::{Action, InboxMessage, Replica, Role, StepDown},
-        rules::{Depth, Effect, Input, Publish, Reply, ReplyBody, Settings},
+        rules::{Depth, Effect, Envelope, Input, Publish, Reply, ReplyBody, Settings},
         store::{Asker, Name},
     },
     protocol::{Span, Time},
@@ -235,6 +235,10 @@ impl Coordinator {
         while self.replica.takes_messages()
             && let Some((tag, mail)) = self.next_mail(routing_key.as_ref(), world)
         {
+            // Another leader may have applied it since, and the broker has not marked this copy.
+            if let (Mail::Calls(Envelope { sequence: None, .. }, body), true) = (&mail, is_cut) {
+                world.oracle.facts.note_unnumbered_repeat(body);
+            }
             let message = match &mail {
                 Mail::Calls(envelope, body) => InboxMessage::Calls(envelope.clone(), Some(body)),
                 Mail::Control(note) => InboxMessage::Control(note.clone()),

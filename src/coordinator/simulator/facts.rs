@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value;
 
-use super::state::Snapshot;
+use super::{caller::calls, state::Snapshot};
 use crate::{
     coordinator::store::{Name, Work},
     protocol::{Amounts, Job, Json, Key, Span, State, Time, Token},
@@ -21,7 +21,7 @@ pub(super) struct Facts {
     pub returned: BTreeSet<Token>,
     /// When each submit was first sent, by its payload.
     pub submitted: BTreeMap<u64, Time>,
-    /// The payloads of submits that were sent more than once, with no number.
+    /// The payloads of submits that came more than once, with no number and no mark.
     pub resent_unnumbered: BTreeSet<u64>,
     /// When the first such report reached an inbox.
     pub arrivals: BTreeMap<Token, Arrival>,
@@ -71,6 +71,11 @@ impl Facts {
         } else if call["op"] == "cancel_lane" {
             self.cancelled_lanes.extend(call["lane"].as_str().map(Name::from));
         }
+    }
+
+    pub fn note_unnumbered_repeat(&mut self, body: &[u8]) {
+        let submits = calls(body).into_iter().filter_map(|it| it["job"]["payload"].as_u64());
+        self.resent_unnumbered.extend(submits);
     }
 
     /// Whether anyone has asked to end this work. Only a job that is kept says what its lane is.
