@@ -124,13 +124,15 @@ def test_a_killed_worker_leaves_no_lock_and_a_late_ack_runs_it_again(fleet, name
     assert value(again) == [f"{name}-early", 0]
 
 
-def test_a_killed_childs_held_task_fails_unless_celery_rejects_it(fleet, name):
+def test_a_killed_childs_held_task_that_celery_fails_leaves_no_lock(fleet, name):
     lost = fleet.send("late_only", name, "prefork", until=name, lane="unlimited")
     os.kill(until(lambda: fleet.runs(name))[0]["pid"], signal.SIGKILL)
     until(lambda: lost.state == "FAILURE")
     fleet.let_go(name)
     until(lambda: fleet.held("late_only", name, lost, "prefork") == "absent")
-    assert len(fleet.runs(name)) == 1
+    # It has run again if the coordinator noticed the death before Celery did.
+    until(lambda: fleet.state("late_only", name) == "absent")
+    assert value(fleet.late_only.delay(name, depth=1)) == [name, 1]
 
 
 def test_a_task_that_outlives_its_claim_does_not_stay_fresh(fleet, name, monkeypatch):

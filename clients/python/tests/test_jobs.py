@@ -19,7 +19,8 @@ def test_a_sensitive_job_shows_no_payload():
 
 
 def test_a_late_done_says_that_its_job_is_sensitive():
-    revoked, job = SimpleNamespace(_is_revoked=True), {"url": "a", "sensitive": True}
+    revoked = SimpleNamespace(_is_revoked=True, _is_kept=True)
+    job = {"url": "a", "sensitive": True}
     assert json.loads(_job_to_report(job, None, revoked, Outcome.done("token")))["sensitive"]
 
 
