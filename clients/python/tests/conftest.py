@@ -9,7 +9,7 @@ import certificates
 from campaign.rabbit import Cluster, free_port
 from campaign.relay import Relay
 from postgres import Postgres
-from support import Warren
+from support import Latch, Warren
 
 
 @pytest.fixture(autouse=True)
@@ -75,3 +75,19 @@ async def relay(node):
     relay.url = await relay.open()
     yield relay
     relay.close()
+
+
+@pytest.fixture
+def latch():
+    return Latch()
+
+
+@pytest.fixture
+async def own_queue(client):
+    """The options of a worker that consumes a queue. The kind's queue will do."""
+    return {"queue": (await client._call("declare", dict, worker="default"))["queue"]}
+
+
+@pytest.fixture(params=["taking", "consuming"])
+def source(request, own_queue):
+    return own_queue if request.param == "consuming" else {}

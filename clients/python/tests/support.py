@@ -40,6 +40,25 @@ async def reaches(client, job, **wanted):
     return (await eventually(matches))[0]
 
 
+class Latch:
+    """An async handler that keeps its runs until it is opened."""
+
+    def __init__(self):
+        self.runs, self.cancelled, self.opened = [], [], asyncio.Event()
+
+    async def __call__(self, run):
+        self.runs.append(run)
+        try:
+            await self.opened.wait()
+        except asyncio.CancelledError:
+            self.cancelled.append(run)
+            raise
+        return run.token
+
+    async def holds(self, count):
+        await eventually(lambda: len(self.runs) >= count)
+
+
 class Warren:
     def __init__(self, node, folder):
         self.node, self.folder = node, folder
