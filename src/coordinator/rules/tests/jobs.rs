@@ -216,20 +216,25 @@ fn a_self_published_job_that_is_back_in_its_queue_runs_before_the_one_that_repla
 
 #[test]
 fn a_copy_that_has_expired_does_not_end_the_other_job_that_its_work_keeps() {
-    let settings = Settings { allowed_queues: vec![WildMatch::new("own")], ..Settings::default() };
-    let mut script = Script::with(settings, "2030-01-01T00:00:00Z");
-    script.limit("l", json!({"concurrency": 1}));
-    script.submit(json!({"url": "first", "lane": "l"}));
-    let first = script.begin("worker").unwrap();
-    script.submit(json!({"url": "a", "expires_in": 1}));
-    let expiring = script.queue.pop_front().unwrap();
     let late = json!({"url": "a", "lane": "l", "queue": "own"});
-    script.call("held", json!({"op": "start", "job": late}));
-    script.wait("2s");
-    script.report(&first, json!({"op": "done"}));
-    script.call("skip", json!({"op": "start", "job": expiring}));
-    assert_eq!(script.state("a"), "queued");
-    assert_eq!(script.work_off(), [late]);
+    let mut expires_later = late.clone();
+    expires_later["expires_in"] = 3_600.into();
+    for late in [late, expires_later] {
+        let settings =
+            Settings { allowed_queues: vec![WildMatch::new("own")], ..Settings::default() };
+        let mut script = Script::with(settings, "2030-01-01T00:00:00Z");
+        script.limit("l", json!({"concurrency": 1}));
+        script.submit(json!({"url": "first", "lane": "l"}));
+        let first = script.begin("worker").unwrap();
+        script.submit(json!({"url": "a", "expires_in": 1}));
+        let expiring = script.queue.pop_front().unwrap();
+        script.call("held", json!({"op": "start", "job": late}));
+        script.wait("2s");
+        script.report(&first, json!({"op": "done"}));
+        script.call("skip", json!({"op": "start", "job": expiring}));
+        assert_eq!(script.state("a"), "queued");
+        assert_eq!(script.work_off(), [late]);
+    }
 }
 
 #[test]

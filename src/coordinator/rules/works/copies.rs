@@ -148,7 +148,7 @@ impl Works {
         let (key, job) = (parsed.key, parsed.keep_delivered(cx, work.accepted()));
         if job.has_expired(cx.now) {
             // A producer's late copy may have taken this job's place.
-            if work.job().is_some_and(|kept| kept.expires.is_none()) {
+            if work.job().is_some_and(|kept| !kept.has_expired(cx.now)) {
                 return self.answer(cx, Status::Skip, key, &work);
             }
             self.expire(cx, key, work, Some(&job.text));

@@ -7,9 +7,7 @@ use wildmatch::WildMatch;
 
 use super::Script;
 use crate::{
-    coordinator::rules::{
-        Envelope, Forwarded, GateEffect, GateInput, Input, Observation, Settings, Verdict,
-    },
+    coordinator::rules::{Forwarded, GateEffect, GateInput, Input, Observation, Settings, Verdict},
     protocol::Json,
 };
 

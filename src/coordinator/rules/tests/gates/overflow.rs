@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::{Script, identity, message, messages, numbers, settings, with_gate};
 use crate::{
     coordinator::rules::{
-        Forwarded, GateEffect, GateInput, Input, Observation, Reading, Settings, Verdict,
+        Envelope, Forwarded, GateEffect, GateInput, Input, Observation, Reading, Settings, Verdict,
     },
     protocol::{Json, gate::Overflowed},
 };
