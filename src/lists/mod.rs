@@ -101,7 +101,7 @@ fn sample(lines: &mut Lines<impl Read>, column: Option<&str>) -> Result<(Vec<Lin
         }
         shows_form |=
             sample.is_empty() && (text.starts_with('{') || (is_lone_url(text) && column.is_none()));
-        is_in_cell ^= table::has_odd_quotes(&line);
+        is_in_cell ^= !shows_form && table::has_odd_quotes(&line);
         bytes += line.text.len();
         sample.push(line);
         // Where the first line shows the form, a slow pipe's first job must not wait for more.

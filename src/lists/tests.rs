@@ -104,6 +104,14 @@ fn jobs_pass_unchanged_and_come_out_of_dead_entries() {
 }
 
 #[test]
+fn a_stray_quote_lets_no_comment_decide_the_form() {
+    let quoted = "https://example.org/5\"";
+    for comment in ["# name, url, notes", "# taken from <urlset>"] {
+        assert_eq!(guessed(format!("{B}\n{quoted}\n{comment}\n{A}\n")), [B, quoted, A]);
+    }
+}
+
+#[test]
 fn a_job_is_never_taken_for_a_url() {
     let job = r#"{"url":"a","worker":"b"}"#;
     assert_eq!(
