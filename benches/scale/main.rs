@@ -1,7 +1,7 @@
 //! One coordinator at size: memory, turns, cold start, a huge group, and an idle fleet.
 //!
-//! Name parts to run only those: `cargo bench --bench scale -- waiting 1 10 hosts cpu shapes full keys
-//! backlog group fleet`. The numbers are the millions at which `waiting` measures.
+//! Name parts to run only those: `cargo bench --bench scale -- waiting 1 10 hosts cpu shapes full
+//! worked keys backlog group fleet`. The numbers are the millions at which `waiting` measures.
 //! It reads `/proc`, so it needs Linux.
 
 mod bench;
@@ -50,6 +50,9 @@ async fn main() -> ExitCode {
     }
     if is_wanted("full") {
         store::work_off(&mut targets).await;
+    }
+    if is_wanted("worked") {
+        store::fill_with_done_jobs(&mut targets).await;
     }
     if is_wanted("keys") {
         keys(&mut targets).await;

@@ -11,6 +11,7 @@ use crate::{bench::Bench, support::Caller, targets::Targets, waiting::url};
 const MIB: f64 = 1_048_576.0;
 const LIMIT_MIB: f64 = 128.0;
 const BATCH: usize = 1_000;
+const JOBS_AT_ONCE: usize = 10 * BATCH;
 
 type Shape = (&'static str, fn(usize) -> Value);
 
@@ -69,8 +70,7 @@ pub async fn work_off(targets: &mut Targets) {
             _ => Ok(Outcome::done()),
         }
     }));
-    let jobs = |first: usize| (first..first + 10 * BATCH).map(|n| Job::new(url(n, 10_000)));
-    for first in (0..).step_by(10 * BATCH) {
+    for first in (0..).step_by(JOBS_AT_ONCE) {
         if bench.client.submit_all(jobs(first)).await.is_err() {
             break;
         }
@@ -91,4 +91,28 @@ pub async fn work_off(targets: &mut Targets) {
     let times = (bench.peak_resident_bytes() - empty) / MIB / 1_024.0;
     targets.check(times <= 2.0, format!("memory peaks at {times:.2} times the limit"), "2");
     println!("{:<7}{}", "", caller.overview()["totals"]);
+}
+
+/// At the default size. Jobs run as they come, so the store fills with what they leave.
+pub async fn fill_with_done_jobs(targets: &mut Targets) {
+    let bench = Bench::start(&[]).await;
+    let empty = bench.resident_bytes();
+    let worker = Worker::new(&bench.client, "default").concurrency(1_000);
+    let working = tokio::spawn(worker.run(|_| async { Ok(Outcome::done()) }));
+    let mut submitted = 0;
+    while bench.client.submit_all(jobs(submitted)).await.is_ok() {
+        while bench.count(State::Done).await < submitted as u64 {
+            sleep(Duration::from_millis(20)).await;
+        }
+        submitted += JOBS_AT_ONCE;
+    }
+    working.abort();
+    let done = bench.count(State::Done).await;
+    let times = (bench.peak_resident_bytes() - empty) / MIB / 1_024.0;
+    let figure = format!("full with {done} done jobs, at {times:.2} times the limit");
+    targets.check(times <= 2.0, figure, "2");
+}
+
+fn jobs(first: usize) -> impl Iterator<Item = Job> {
+    (first..first + JOBS_AT_ONCE).map(|n| Job::new(url(n, 10_000)))
 }

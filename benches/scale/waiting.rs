@@ -7,6 +7,7 @@ use std::{
 };
 
 use futures_util::{StreamExt, stream};
+use rustix::process::Signal;
 use serde_json::json;
 use tokio::time::sleep;
 use warrener::Job;
@@ -105,9 +106,9 @@ async fn measure(
         }
         let cold_start = began.elapsed().as_secs_f64();
         sleep(Duration::from_secs(5)).await;
-        // The clock starts once the kernel has freed the leader's memory and closed its sockets.
-        std::mem::replace(&mut bench.coordinator, standby).kill();
-        let began = Instant::now();
+        let (leader, began) = (std::mem::replace(&mut bench.coordinator, standby), Instant::now());
+        // `kill` would poll for its end, and hide that part of the takeover.
+        leader.signal(Signal::KILL);
         bench.client.ping().await.unwrap();
         let takeover = began.elapsed().as_secs_f64();
 
