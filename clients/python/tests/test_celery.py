@@ -154,7 +154,8 @@ def test_a_task_that_outlives_its_claim_does_not_stay_fresh(fleet, name, monkeyp
     assert value(task.delay(name, depth=2)) == [name, 2]
 
 
-def test_a_warm_shutdown_does_not_expire_a_held_task_that_is_running(fleet, name):
+@pytest.mark.parametrize("state", ["running", "absent"])
+def test_a_warm_shutdown_does_not_expire_a_held_task_that_has_begun(fleet, name, state):
     leaving = fleet.start(name, "prefork", queues=[])
     assert value(fleet.send("plain", f"first-{name}", name, lane="unlimited"))
 
@@ -169,11 +170,15 @@ def test_a_warm_shutdown_does_not_expire_a_held_task_that_is_running(fleet, name
     leaving.send_signal(signal.SIGTERM)
     queue = f"work.{_queues.kind(fleet.app, fleet.queue(name))}"
     until(lambda: fleet.warren.ready(queue) == 1)
+    if state == "absent":
+        fleet.let_go(name)
+        until(lambda: fleet.held("plain", name, running, name) == state)
     fleet.add_consumer(name, "solo")
     assert value(fleet.send("plain", f"next-{name}", name, lane="unlimited"))
-    assert fleet.held("plain", name, running, name) == "running"
+    assert fleet.held("plain", name, running, name) == state
     fleet.let_go(name)
     assert value(running) == [name, 0]
+    assert fleet.deliveries(running) == 1
 
 
 def test_a_rate_holds_over_all_workers(fleet, name):

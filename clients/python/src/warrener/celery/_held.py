@@ -23,6 +23,7 @@ from .._thread import Reply
 from .._wire import Json
 from . import _queues
 from ._start import Start, in_one_message
+from ._times import seconds_until
 
 # A property that the worker adds to a message: the text of the job that brought it.
 _JOB = "warrener_job"
@@ -80,12 +81,14 @@ def end(client: Client, text: bytes) -> Reply[Fields]:
     return client._call("done", dict, job=_without_payload(text))
 
 
-async def would_expire_while_running(client: Client, text: bytes) -> bool:
-    """A running task is delivered again if its worker stops consuming, as in a warm shutdown."""
+async def would_expire_wrongly(client: Client, text: bytes) -> bool:
+    """A task that runs is delivered again if its worker stops consuming, as in a warm shutdown.
+    Celery would mark that copy as revoked, over what the run stores."""
     with contextlib.suppress(Error, ValueError, TypeError, KeyError):
-        if json.loads(text)["payload"]["headers"]["expires"]:
-            answer = await client._call("inspect", dict, job=_without_payload(text))
-            return bool(answer["state"] == "running")
+        seconds = seconds_until(json.loads(text)["payload"]["headers"]["expires"])
+        if seconds is not None:
+            state = (await client._call("inspect", dict, job=_without_payload(text)))["state"]
+            return state == "running" or (seconds <= 0 and state in ("done", "absent"))
     return False
 
 

@@ -98,8 +98,8 @@ class _Intake:
 
     async def _consume(self, client: Client, queue: str, kind: str) -> Channel:
         async def admit(delivery: Delivery) -> None:
-            # The coordinator publishes the job again if that run is lost.
-            if await _held.would_expire_while_running(client, delivery.body):
+            # The coordinator publishes the job again if a run is lost.
+            if await _held.would_expire_wrongly(client, delivery.body):
                 delivery.ack()
                 return
             self._arrived.append((client, queue, delivery))

@@ -26,7 +26,8 @@ from .._outcome import Outcome, failure
 from .._wire import Duration
 from . import _connection, _held, _identity, _intake, _purges, _work
 from ._held import HeldRun
-from ._sending import Sending, countdown, is_full, seconds_until
+from ._sending import Sending, countdown, is_full
+from ._times import seconds_until
 from ._work import Twin, Work
 
 # The work's `url`. A worker could derive another, since arguments change as they are serialized.

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from datetime import UTC, datetime
 from typing import Any
 
 from celery import Task
@@ -15,6 +14,7 @@ from .._refusals import Refused
 from . import _held, _queues
 from ._held import HeldRun
 from ._start import in_one_message
+from ._times import seconds_until
 from ._work import Work
 
 
@@ -105,12 +105,3 @@ def is_full(error: Exception) -> bool:
 def countdown(options: Mapping[str, Any]) -> float | None:
     seconds = seconds_until(options.get("countdown") or options.get("eta"))
     return seconds if seconds and seconds > 0 else None
-
-
-def seconds_until(when: float | str | datetime | None) -> float | None:
-    """Reads a time as Celery's `expires` and `eta` may be written."""
-    if isinstance(when, str):
-        when = datetime.fromisoformat(when)
-    if isinstance(when, datetime):
-        return (when.replace(tzinfo=when.tzinfo or UTC) - datetime.now(UTC)).total_seconds()
-    return when
