@@ -215,8 +215,11 @@ export class Client {
   ): Promise<Answer<"ok" | "stale">> {
     const { token } = options;
     const forgetClaim = () => token !== undefined && this.caller.calls.claims.end(token);
-    const { result, result_dropped } = Outcome.done(options.result).fields;
-    const fields = { ...options, result, result_dropped, job };
+    const outcome = Outcome.done(options.result);
+    if (outcome.whyDropped)
+      this.caller.log(`a job is done, but its result is dropped: ${outcome.whyDropped}`);
+    const { result, result_dropped } = outcome.fields;
+    const fields = { result_dropped, ...options, result, job };
     return this.#call<"ok" | "stale">("done", fields).finally(forgetClaim);
   }
 

@@ -50,7 +50,8 @@ test("a result that is not JSON is dropped with a warning, and its job runs once
     assert.equal((await client.result({ url, processor: "client" })).result_dropped, true, url);
   }
   assert.deepEqual(runs, [...Object.keys(dropped), ...Object.keys(dropped)]);
-  assert.equal(warnings.filter((text) => text.includes("result is dropped")).length, runs.length);
+  const told = warnings.filter((text) => text.includes("result is dropped"));
+  assert.equal(told.length, 3 * Object.keys(dropped).length);
   for (const [url, result] of Object.entries({ ...kept, date: "1970-01-01T00:00:00.000Z" })) {
     assert.deepEqual((await finish({ url })).result, result);
   }
