@@ -96,12 +96,12 @@ fn sample(lines: &mut Lines<impl Read>, column: Option<&str>) -> Result<(Vec<Lin
         let text = line.trimmed();
         if text.is_empty() || (line.is_comment() && !is_in_cell && !table::may_be_row(&line)) {
             continue;
-        } else if xml::begins_in(&line, sample.is_empty()) {
+        } else if !line.is_comment() && xml::begins_in(&line, sample.is_empty()) {
             return Ok((sample, Some(line)));
         }
         shows_form |=
             sample.is_empty() && (text.starts_with('{') || (is_lone_url(text) && column.is_none()));
-        is_in_cell ^= !shows_form && table::has_odd_quotes(&line);
+        is_in_cell ^= table::has_odd_quotes(&line);
         bytes += line.text.len();
         sample.push(line);
         // Where the first line shows the form, a slow pipe's first job must not wait for more.

@@ -34,7 +34,7 @@ impl Table {
         let wanted = heading.to_lowercase();
         let is_wanted = |cell: &str| cell.to_lowercase() == wanted;
         let mut splitters = SEPARATORS.map(Splitter::new);
-        for line in sample {
+        for (index, line) in sample.iter().enumerate() {
             let readings = splitters.iter_mut().zip(SEPARATORS);
             let readings = readings.filter_map(|(it, by)| Some((by, it.split(&line.text)?)));
             // A cell of data can say "url" too.
@@ -42,6 +42,10 @@ impl Table {
             let Some((separator, cells)) = readings.max_by_key(|(_, cells)| cells.len()) else {
                 continue;
             };
+            if line.is_comment() && !(may_be_row(line) && are_rows(&sample[index + 1..], separator))
+            {
+                continue;
+            }
             if cells.iter().filter(|cell| is_wanted(cell)).count() > 1 {
                 let number = line.number;
                 bail!("line {number} has several columns `{heading}`; choose with --column NUMBER");
@@ -241,6 +245,12 @@ fn end_of_headings(rows: &[(u64, Cells)], column: usize) -> u64 {
         }
     }
     end
+}
+
+/// Only the rows below it tell the headings `#,url` from a comment.
+fn are_rows(lines: &[Line], separator: u8) -> bool {
+    let separator = char::from(separator);
+    lines.iter().any(|it| it.text.contains(separator)) && !are_whole_addresses(lines, separator)
 }
 
 /// Whether a cell names a work, as no heading does. `dc:title` is a heading; `invoice:42` is not.

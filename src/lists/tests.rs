@@ -59,6 +59,7 @@ fn every_form_in_every_encoding_gives_the_clean_list() {
         format!("\tnote\turl\n\t\t{A}\n# a comment\n\t\t{B}\n"),
         format!("note, url\n\"a, b\" , \"{A}\"\n\"<?xml?>\", {B}\n"),
         format!("note,url\n\"a\n# b\",\"{A}\"\n\"c\n# d\n\",{B}\n"),
+        format!("Updated:2024-01-01\nnote,url\n\"a\n# b\",\"{A}\"\n\"c\n# d\n\",{B}\n"),
         format!("#|url\n#1|{A}\n#2|{B}\n"),
         format!(
             "\n<?xml version=\"1.0\"?>\n<urlset xmlns:image=\"i\"><url><loc>\n {escaped}\n</loc>\
@@ -104,10 +105,19 @@ fn jobs_pass_unchanged_and_come_out_of_dead_entries() {
 }
 
 #[test]
-fn a_stray_quote_lets_no_comment_decide_the_form() {
-    let quoted = "https://example.org/5\"";
-    for comment in ["# name, url, notes", "# taken from <urlset>"] {
-        assert_eq!(guessed(format!("{B}\n{quoted}\n{comment}\n{A}\n")), [B, quoted, A]);
+fn no_comment_decides_the_form() {
+    let stray_quote = "https://example.org/5\"";
+    let comments = ["# name, url, notes", "#name,url,notes", "# from <urlset>", "#from, <urlset>"];
+    for first in [B.to_owned(), format!("{B} # home"), format!("\"{B}\"")] {
+        for second in [B, stray_quote] {
+            for comment in comments {
+                for place in 0..=3 {
+                    let mut lines = vec![&*first, second, A];
+                    lines.insert(place, comment);
+                    assert_eq!(guessed(lines.join("\n")), [B, second, A], "{lines:?}");
+                }
+            }
+        }
     }
 }
 
