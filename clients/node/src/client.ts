@@ -5,6 +5,7 @@ import { BATCH_CALLS } from "./calls.js";
 import { guardDropped, hasCode, refuseUnknown, WarrenerError } from "./errors.js";
 import { named } from "./job.js";
 import { encode } from "./json.js";
+import { showError } from "./log.js";
 import { Outcome } from "./outcome.js";
 import {
   type Amounts,
@@ -183,7 +184,9 @@ export class Client {
     const { caller } = this;
     const report = outcome.report(claim, !caller.calls.claims.holds(claim.token), spent);
     if (outcome.whyDropped)
-      caller.log(`the result of ${claim.key} is dropped: ${outcome.whyDropped}`);
+      caller.log(
+        `the result of ${claim.key} is dropped: ${showError(outcome.whyDropped, claim.job)}`,
+      );
     const answer = await caller.send(report, { timeout: caller.timeout }).answer;
     caller.calls.claims.end(claim.token);
     return answer as Answer<"ok" | "stale">;
@@ -217,7 +220,9 @@ export class Client {
     const forgetClaim = () => token !== undefined && this.caller.calls.claims.end(token);
     const outcome = Outcome.done(options.result);
     if (outcome.whyDropped)
-      this.caller.log(`a job is done, but its result is dropped: ${outcome.whyDropped}`);
+      this.caller.log(
+        `a job is done, but its result is dropped: ${showError(outcome.whyDropped, job)}`,
+      );
     const { result, result_dropped } = outcome.fields;
     const fields = { result_dropped, ...options, result, job };
     return this.#call<"ok" | "stale">("done", fields).finally(forgetClaim);

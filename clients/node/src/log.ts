@@ -17,6 +17,11 @@ export function redact(text: string, url: string): string {
   return shown.replace(URL_PARTS, "$1$2").replace(/[^\P{Cc}\n]/gu, "\ufffd");
 }
 
+/** An error can quote any part of its job's URL or payload. */
+export function showError(text: string, job: { url: string; sensitive?: boolean }): string {
+  return job.sensitive ? "(hidden, as the job is sensitive)" : redact(text, job.url);
+}
+
 /** Names a job by its key and its URL's origin. */
 export function nameJob(url: string, key: string): string {
   return URL.canParse(url) && url.includes("://") ? `${redact(url, url)} (${key})` : key;

@@ -3,7 +3,7 @@
 import type { Watcher } from "./claims.js";
 import type { Client } from "./client.js";
 import { hasCode } from "./errors.js";
-import { nameJob, redact } from "./log.js";
+import { nameJob, redact, showError } from "./log.js";
 import { Notes, type Recipient } from "./notes.js";
 import { Outcome } from "./outcome.js";
 import { type Claim, seconds } from "./protocol.js";
@@ -85,7 +85,8 @@ export class Running implements RunContext, Watcher, Recipient {
   }
 
   onFailure(error: unknown): void {
-    this.warn(`failed: ${this.#shown(error instanceof Error ? error.stack : "")}`);
+    const stack = error instanceof Error ? (error.stack ?? "") : "";
+    this.warn(`failed: ${showError(stack, this.claim.job)}`);
   }
 
   async send(field: string, json: string): Promise<boolean> {
@@ -99,7 +100,8 @@ export class Running implements RunContext, Watcher, Recipient {
     this.#onUnwanted = undefined;
     const { caller } = this.client;
     const { whyDropped } = outcome;
-    if (whyDropped) this.warn(`is done, but its result is dropped: ${this.#shown(whyDropped)}`);
+    if (whyDropped)
+      this.warn(`is done, but its result is dropped: ${showError(whyDropped, this.claim.job)}`);
     const send = (ending: Outcome) =>
       caller.send(ending.report(this.claim, this.isRevoked, this.notes.spent)).answer;
     try {
@@ -120,11 +122,6 @@ export class Running implements RunContext, Watcher, Recipient {
     this.#end = undefined;
     for (const timer of this.#timers) clearTimeout(timer);
     end?.(outcome);
-  }
-
-  /** An error can quote any part of a payload. */
-  #shown(error: string | undefined): string | undefined {
-    return this.claim.job.sensitive ? "(hidden, as the job is sensitive)" : error;
   }
 
   warn(text: string): void {

@@ -57,6 +57,21 @@ test("a result that is not JSON is dropped with a warning, and its job runs once
   }
 });
 
+test("the warning about a dropped result shows no secret", async (t) => {
+  const { connect } = await serving(t);
+  const warnings = [];
+  const client = await connect(undefined, { log: (warning) => warnings.push(warning) });
+  const url = "https://example.org/secret";
+  const saying = (text) => ({ toJSON: () => assert.fail(text) });
+  await client.done({ url }, { result: saying(url) });
+  await client.done({ url: "a", sensitive: true }, { result: saying("secret") });
+  await client.submit({ url: "b", sensitive: true });
+  const [claim] = await client.take();
+  await client.report(claim, Outcome.done(saying("secret")));
+  assert.equal(warnings.filter((text) => text.includes("is dropped")).length, 3);
+  assert.doesNotMatch(warnings.join(), /secret/);
+});
+
 for (const queue of [undefined, "own"]) {
   test(`a published job's null fields are as if left out, in ${queue ?? "its kind's"} queue`, async (t) => {
     const { client, name, work } = await serving(t, "--allow-queue", "own-*");
