@@ -41,6 +41,8 @@ pub(crate) struct Answer {
     pub reason: Option<String>,
     pub limit: Option<Box<WaitsFor>>,
     pub expires_at: Option<Time>,
+    /// The job that `inspect` was given has a ticket, and has ended or been replaced.
+    pub stale: Option<bool>,
     /// The job is `sensitive`, so its result is not to be shown.
     pub sensitive: Option<bool>,
     /// In an ordered lane, the job that this one waits behind.

@@ -239,7 +239,7 @@ impl Rules {
             }
             Call::RemoveGate { name } => Ok(gates.remove(cx, &name)),
 
-            Call::Inspect { .. } => Ok(queries::inspect(cx, works, parsed()?.key)),
+            Call::Inspect { .. } => Ok(queries::inspect(cx, works, parsed()?)),
             Call::ShowJob { key } => Ok(queries::show_job(cx, works, key)),
             Call::Ping {} => Ok(queries::ping(cx)),
             Call::Stats {} => Ok(Answer { states: Some(works.states()), ..Answer::default() }),

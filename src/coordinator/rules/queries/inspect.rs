@@ -3,7 +3,13 @@
 use super::job_filter::text_of;
 use crate::{
     coordinator::{
-        rules::{context::Context, limits::Policy, waiters::Waiters, works::Works},
+        rules::{
+            context::Context,
+            limits::Policy,
+            parsed_job::ParsedJob,
+            waiters::Waiters,
+            works::{Works, is_retired},
+        },
         store::{Attempt, Held, Name, Stage, Work},
     },
     protocol::{
@@ -14,7 +20,12 @@ use crate::{
 
 const LISTED_SETBACKS: usize = 5;
 
-pub(crate) fn inspect(cx: &Context, works: &Works, key: Key) -> Answer {
+pub(crate) fn inspect(cx: &Context, works: &Works, job: &ParsedJob) -> Answer {
+    let is_stale = is_retired(job.ticket(cx).ok().flatten(), &works.get(cx, job.key));
+    Answer { stale: is_stale.then_some(true), ..describe(cx, works, job.key) }
+}
+
+fn describe(cx: &Context, works: &Works, key: Key) -> Answer {
     let work = works.get(cx, key);
     let (state, history) = (works.shown_state(cx, &work), work.history());
     let mut answer = Answer::about(Status::Ok, key).in_state(state);
@@ -76,7 +87,7 @@ pub(crate) fn inspect(cx: &Context, works: &Works, key: Key) -> Answer {
 pub(crate) fn show_job(cx: &Context, works: &Works, key: Key) -> Answer {
     let job = text_of(&works.get(cx, key)).map(|(job, _)| job.clone());
     let Answer { result, result_dropped, sensitive, .. } = works.result(cx, key);
-    let answer = inspect(cx, works, key);
+    let answer = describe(cx, works, key);
     Answer { job, result, result_dropped, sensitive: sensitive.or(answer.sensitive), ..answer }
 }
 

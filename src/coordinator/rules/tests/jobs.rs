@@ -1,4 +1,4 @@
-use serde_json::json;
+use serde_json::{Value, json};
 use wildmatch::WildMatch;
 
 use super::{Script, job};
@@ -212,6 +212,35 @@ fn a_self_published_job_that_is_back_in_its_queue_runs_before_the_one_that_repla
     script.submit(json!({"url": "a", "replace": true, "payload": "new"}));
     let ran = script.work_off();
     assert_eq!(Vec::from_iter(ran.iter().map(|job| &job["payload"])), ["old", "new"]);
+}
+
+#[test]
+fn a_copy_that_has_expired_does_not_end_the_other_job_that_is_only_in_its_queue() {
+    let allowed_queues = vec![WildMatch::new("own")];
+    let settings = Settings { allowed_queues, fairness: false, ..Settings::default() };
+    let mut script = Script::with(settings, "2030-01-01T00:00:00Z");
+    script.consumers = 1;
+    script.submit(json!({"url": "a"}));
+    script.wait("1s");
+    let late = json!({"url": "a", "queue": "own", "expires_at": "2020-01-01T00:00:00Z"});
+    assert_eq!(script.call("skip", json!({"op": "start", "job": late}))["state"], "queued");
+    assert_eq!(script.work_off().len(), 1);
+}
+
+#[test]
+fn inspect_tells_a_copy_of_a_job_that_was_replaced_or_has_ended() {
+    let mut script = Script::unfair();
+    let is_stale = |script: &mut Script, copy: &Value| {
+        script.call("ok", json!({"op": "inspect", "job": copy}))["stale"] == true
+    };
+    script.submit(json!({"url": "a"}));
+    let old = script.queue.pop_front().unwrap();
+    assert!(!is_stale(&mut script, &old));
+    script.submit(json!({"url": "a", "replace": true}));
+    let new = script.queue[0].clone();
+    assert!(is_stale(&mut script, &old) && !is_stale(&mut script, &new));
+    script.work_off();
+    assert!(is_stale(&mut script, &new) && !is_stale(&mut script, &json!({"url": "a"})));
 }
 
 #[test]

@@ -136,7 +136,7 @@ fn is_replaceable(work: &Work, new: &Job) -> bool {
 }
 
 /// A consumer of a queue of its own has sent the job back there, perhaps with no ticket to stop it by.
-fn may_be_self_published(cx: &Context, work: &Work) -> bool {
+pub(super) fn may_be_self_published(cx: &Context, work: &Work) -> bool {
     let Stage::InQueueOnly(queue) = &work.stage else { return false };
     work.history().copies != Copies::None && cx.settings.namespace.worker_of(queue).is_none()
 }

@@ -1,7 +1,7 @@
 //! Copies of a job that come out of a queue: at a consumer that says `start`, or at the leader,
 //! which reads them back for takers. Only one copy gets past either, so spare ones are harmless.
 
-use super::{Works, is_resend, is_retired, runs::MAX_CRASHES};
+use super::{Works, accept::may_be_self_published, is_resend, is_retired, runs::MAX_CRASHES};
 use crate::{
     coordinator::{
         rules::{
@@ -147,8 +147,7 @@ impl Works {
     ) -> Answer {
         let (key, job) = (parsed.key, parsed.keep_delivered(cx, work.accepted()));
         if job.has_expired(cx.now) {
-            // A producer's late copy may have taken this job's place.
-            if work.job().is_some_and(|kept| !kept.has_expired(cx.now)) {
+            if may_have_another_job(cx, parsed, &work) {
                 return self.answer(cx, Status::Skip, key, &work);
             }
             self.expire(cx, key, work, Some(&job.text));
@@ -196,6 +195,18 @@ impl Works {
             }
         }
     }
+}
+
+/// Whether a work may stand for a job that can still run, though this copy has expired. A producer
+/// can publish a copy of its own at any time.
+fn may_have_another_job(cx: &Context, expired: &ParsedJob, work: &Work) -> bool {
+    if let Stage::InQueueOnly(_) = work.stage {
+        return match expired.ticket(cx) {
+            Ok(Some(ticket)) => ticket < work.accepted(),
+            _ => !may_be_self_published(cx, work),
+        };
+    }
+    work.job().is_some_and(|kept| !kept.has_expired(cx.now))
 }
 
 fn running(cx: &Context, key: Key, work: &Work) -> Answer {
