@@ -71,6 +71,8 @@ def create(url, folder, queues):
             match first:
                 case ["retry", seconds]:
                     raise task.retry(countdown=seconds)
+                case ["retry_within", seconds]:
+                    raise task.retry(countdown=0, expires=seconds)
                 case ["throttle", seconds]:
                     raise Throttled(seconds, quota=lane if task.quotas else None)
             raise OSError("it went wrong")

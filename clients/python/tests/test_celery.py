@@ -154,19 +154,24 @@ def test_a_task_that_outlives_its_claim_does_not_stay_fresh(fleet, name, monkeyp
     assert value(task.delay(name, depth=2)) == [name, 2]
 
 
-@pytest.mark.parametrize("state", ["running", "absent"])
-def test_a_warm_shutdown_does_not_expire_a_held_task_that_has_begun(fleet, name, state):
-    leaving = fleet.start(name, "prefork", queues=[])
+def run_past_its_expiry(fleet, name, **arguments):
+    """A held task that began in time, and still runs. A slow machine needs a longer expiry."""
     assert value(fleet.send("plain", f"first-{name}", name, lane="unlimited"))
 
-    def run_past_its_expiry(seconds):
+    def try_with(seconds):
         options = {"expires": seconds, "task_id": f"{name}-{seconds}"}
-        sent = fleet.send("plain", name, name, options, until=name, lane="unlimited")
+        sent = fleet.send("plain", name, name, options, until=name, lane="unlimited", **arguments)
         ends = time.time() + seconds
         until(lambda: time.time() > ends and (fleet.runs(name) or sent.state == "REVOKED"))
         return fleet.runs(name) and sent
 
-    running = next(filter(None, map(run_past_its_expiry, [1, 5, 25])))
+    return next(filter(None, map(try_with, [1, 5, 25])))
+
+
+@pytest.mark.parametrize("state", ["running", "absent"])
+def test_a_warm_shutdown_does_not_expire_a_held_task_that_has_begun(fleet, name, state):
+    leaving = fleet.start(name, "prefork", queues=[])
+    running = run_past_its_expiry(fleet, name)
     leaving.send_signal(signal.SIGTERM)
     queue = f"work.{_queues.kind(fleet.app, fleet.queue(name))}"
     until(lambda: fleet.warren.ready(queue) == 1)
@@ -179,6 +184,18 @@ def test_a_warm_shutdown_does_not_expire_a_held_task_that_has_begun(fleet, name,
     fleet.let_go(name)
     assert value(running) == [name, 0]
     assert fleet.deliveries(running) == 1
+
+
+def test_a_spare_copy_that_has_expired_does_not_revoke_its_tasks_retry(fleet, name):
+    leaving = fleet.start(name, "prefork", queues=[])
+    running = run_past_its_expiry(fleet, name, first=["retry_within", 3600])
+    leaving.send_signal(signal.SIGTERM)
+    queue = f"work.{_queues.kind(fleet.app, fleet.queue(name))}"
+    until(lambda: fleet.warren.ready(queue) == 1)
+    fleet.let_go(name)
+    until(lambda: running.state == "RETRY")
+    fleet.add_consumer(name, "solo")
+    assert value(running) == [name, 0]
 
 
 def test_a_rate_holds_over_all_workers(fleet, name):

@@ -83,12 +83,14 @@ def end(client: Client, text: bytes) -> Reply[Fields]:
 
 async def would_expire_wrongly(client: Client, text: bytes) -> bool:
     """A task that runs is delivered again if its worker stops consuming, as in a warm shutdown.
-    Celery would mark that copy as revoked, over what the run stores."""
+    Celery would mark that copy as revoked, over what the run stores, and discard its retry."""
     with contextlib.suppress(Error, ValueError, TypeError, KeyError):
         seconds = seconds_until(json.loads(text)["payload"]["headers"]["expires"])
         if seconds is not None:
-            state = (await client._call("inspect", dict, job=_without_payload(text)))["state"]
-            return state == "running" or (seconds <= 0 and state in ("done", "absent"))
+            answer = await client._call("inspect", dict, job=_without_payload(text))
+            is_spare = answer.get("stale") or answer["state"] == "running"
+            # The coordinator knows a stale copy only for a time.
+            return bool(is_spare or (seconds <= 0 and answer["state"] == "absent"))
     return False
 
 
